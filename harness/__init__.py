@@ -1,0 +1,1 @@
+"""Run machinery: config loading, ranks, the clock, the run folder, checkpoints, logging and statistics."""

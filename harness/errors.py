@@ -1,0 +1,19 @@
+"""How a user's mistake ends a command."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UsageError(ValueError):
+    """A mistake in a command or a config. The message is one line: the cause, and what would work."""
+
+
+@contextmanager
+def one_line_exit(*mistakes: type[Exception]) -> Iterator[None]:
+    """Turn any of `mistakes` into one line on stderr and exit status 2."""
+    try:
+        yield
+    except mistakes as error:
+        sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
+        raise SystemExit(2) from None

@@ -1,0 +1,64 @@
+"""Causal attention with optional document masks and sliding windows, by the fastest route on each device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+# On a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
+PLAIN_CONTEXT = 256
+
+Mask = Tensor | BlockMask | None  # None is plainly causal
+
+
+@dataclass
+class KVCache:
+    """One layer's keys and values so far, each [rows, heads, time, head_dim]."""
+
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+    def __len__(self) -> int:
+        return 0 if self.keys is None else self.keys.size(2)
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self.keys = k if self.keys is None else torch.cat([self.keys, k], dim=2)
+        self.values = v if self.values is None else torch.cat([self.values, v], dim=2)
+        return self.keys, self.values
+
+
+def visibility(documents: Tensor, window: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    """The masking rule in FlexAttention's form. `documents` [rows, time] numbers each token's document."""
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key < window) & (documents[row, query] == documents[row, key])
+
+    return visible
+
+
+def dense_mask(documents: Tensor, window: Tensor, start: int = 0) -> Tensor:
+    """[rows, 1, time - start, time]: which keys each query from `start` on may see."""
+    row, time = (torch.arange(size, device=documents.device) for size in documents.shape)
+    row = row.view(-1, 1, 1, 1)
+    return visibility(documents, window)(row, row, time[start:, None], time)
+
+
+def block_mask(documents: Tensor, window: Tensor) -> BlockMask:
+    rows, time = documents.shape
+    return create_block_mask(visibility(documents, window), rows, None, time, time, device=documents.device)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+    """Attention over [rows, heads, time, head_dim] tensors."""
+    if isinstance(mask, BlockMask):
+        return flex_attention(q, k, v, block_mask=mask, scale=scale)
+    time = k.size(2)
+    if q.device.type != "cpu" or time > PLAIN_CONTEXT:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale)
+    if mask is None:
+        mask = torch.arange(time) <= torch.arange(time)[:, None]
+    scores = ((q @ k.mT).float() * scale).masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1).to(v.dtype) @ v

@@ -1,0 +1,80 @@
+"""The model's settings: its size, and one switch for each architectural feature."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# The loss exponentiates capped logits without subtracting their maximum, which fp32 allows up to here.
+MAX_SOFTCAP = 50
+
+
+class ModelError(ValueError):
+    """A model that cannot be built or loaded as asked."""
+
+
+@dataclass
+class ModelConfig:
+    # Transformer blocks.
+    layers: int = 2
+    # Channels of the residual stream.
+    width: int = 128
+    # Channels of each attention head. A model narrower than this has one head.
+    head_dim: int = 64
+    # Hidden channels of the MLP, as a multiple of the width.
+    mlp_ratio: int = 2
+    # Rotate half of each head's channels by position, or add a learned table of positions to the input.
+    positions: Literal["rotary", "learned"] = "rotary"
+    # RMS-normalise each head's queries and keys.
+    qk_norm: bool = True
+    # Multiplies the attention scores. null is 1/√head_dim.
+    attention_scale: float | None = None
+    # Keep attention inside each document.
+    document_mask: bool = False
+    # The MLP's nonlinearity: ReLU² or GELU.
+    activation: Literal["relu2", "gelu"] = "relu2"
+    # RMS norm with no parameters, RMS norm with a learned gain, or layer norm with a learned gain.
+    norm: Literal["rms", "rms_gain", "layer"] = "rms"
+    # Give every linear layer a bias.
+    bias: bool = False
+    # Start the head and each block's output projections at zero, with unit-size normalised embeddings.
+    # false is GPT-2's initialisation: a deviation of 0.02 throughout, and embeddings used as they are.
+    zero_init: bool = True
+    # Use the head's matrix as the token embedding too.
+    tie_head: bool = False
+    # Mix the input embedding into the stream before each block, with learned weights.
+    shortcut: bool = True
+    # Tables of per-token vectors added to attention's values. Layer i reads table i modulo this; 0 is off.
+    value_embeddings: int = 1
+    # The longest n-gram with a hashed table: 2 is bigrams, 3 adds trigrams, and 0 or 1 is off.
+    ngrams: int = 3
+    # Rows of each n-gram table.
+    ngram_rows: int = 131072
+    # Logits z become c·z/√(z² + c²) for this c; 0 is off.
+    softcap: float = 15.0
+    # Triton kernels, their PyTorch twins, or (auto) the kernels on a GPU that runs them correctly.
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+
+    @property
+    def heads(self) -> int:
+        return max(1, self.width // self.head_dim)
+
+    def check(self) -> None:
+        for key in ("layers", "width", "head_dim", "mlp_ratio", "ngram_rows", "value_embeddings", "ngrams"):
+            value, least = getattr(self, key), 0 if key in ("value_embeddings", "ngrams") else 1
+            if value < least:
+                raise ModelError(f"model.{key} is {value}; it must be at least {least}, such as {getattr(type(self), key)}")
+        if self.width > self.head_dim and self.width % self.head_dim:
+            raise ModelError(
+                f"model.width={self.width} is not a multiple of model.head_dim={self.head_dim}; "
+                f"model.width={self.heads * self.head_dim} would work"
+            )
+        key, size = ("width", self.width) if self.width < self.head_dim else ("head_dim", self.head_dim)
+        if self.positions == "rotary" and size % 4:
+            raise ModelError(f"rotary needs a head size that is a multiple of 4; model.{key}={size + -size % 4} would work")
+        if self.value_embeddings > self.layers:
+            raise ModelError(
+                f"model.value_embeddings={self.value_embeddings} is more tables than layers; {self.layers} would work"
+            )
+        if not 0 <= self.softcap <= MAX_SOFTCAP:
+            raise ModelError(f"model.softcap is {self.softcap}; it must be from 0 (off) to {MAX_SOFTCAP}, such as 15")
+        if self.attention_scale is not None and not self.attention_scale > 0:
+            raise ModelError(f"model.attention_scale is {self.attention_scale}; it must be positive, such as 0.12")

@@ -1,0 +1,227 @@
+"""The GPT. Weights are fp32; activations and matrix products use `dtype`."""
+
+from collections.abc import Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import KVCache, Mask, attend, block_mask, dense_mask
+from .config import ModelConfig
+from .kernels.cross_entropy import exponentiate, softcap
+from .loss import head_loss
+from .sampler import Candidates
+
+VOCAB_MULTIPLE = 64  # tables and the head are padded to this, for aligned matrix products
+HASH_MULTIPLIER, HASH_MODULUS = 1_000_003, 2**31 - 1
+
+
+def rms(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.centred = config.norm == "layer"
+        self.gain = None if config.norm == "rms" else nn.Parameter(torch.empty(config.width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.layer_norm(x, x.shape[-1:]) if self.centred else rms(x)
+        return x if self.gain is None else x * self.gain.to(x.dtype)
+
+
+class Linear(nn.Module):
+    """A weight of shape [outputs, inputs], or [k, outputs, inputs] for k layers that read the same input."""
+
+    def __init__(self, *shape: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(self.weight.numel() // shape[-1])) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.flatten(0, -2).to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.attention_norm, self.mlp_norm = Norm(config), Norm(config)
+        self.qkv, self.out = Linear(3, width, width, bias=config.bias), Linear(width, width, bias=config.bias)
+        self.up = Linear(config.mlp_ratio * width, width, bias=config.bias)
+        self.down = Linear(width, config.mlp_ratio * width, bias=config.bias)
+        self.shortcut = nn.Parameter(torch.empty(2)) if config.shortcut else None
+        self.ngram_mix = nn.Parameter(torch.empty(())) if config.ngrams > 1 else None
+        self.value_mix = nn.Parameter(torch.empty(())) if config.value_embeddings else None
+
+    def forward(
+        self, x: Tensor, x0: Tensor, ngrams: Tensor, values: Tensor, angles: Tensor, mask: Mask, cache: KVCache | None
+    ) -> Tensor:
+        config = self.config
+        if self.shortcut is not None:
+            x = self.shortcut[0] * x + self.shortcut[1] * x0
+        if self.ngram_mix is not None:
+            x = x + self.ngram_mix * ngrams
+
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, config.heads, -1)).unbind(2)
+        if config.qk_norm:
+            q, k = rms(q), rms(k)
+        if config.positions == "rotary":
+            q, k = rotate(q, angles), rotate(k, angles)
+        if self.value_mix is not None:
+            v = v + self.value_mix * values.view_as(v)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # [rows, heads, time, head_dim]
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        y = attend(q, k, v, mask, config.attention_scale or q.size(-1) ** -0.5)
+        x = x + self.out(y.transpose(1, 2).flatten(2))
+
+        h = self.up(self.mlp_norm(x))
+        return x + self.down(h.relu().square() if config.activation == "relu2" else F.gelu(h))
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (u, v), (cos, sin) = x.chunk(2, dim=-1), angles[:, :, None]
+    return torch.cat([u * cos + v * sin, v * cos - u * sin], dim=-1).to(x.dtype)
+
+
+def rotary_angles(context: int, head_dim: int) -> Tensor:
+    """[2, context, head_dim / 2]: cosines and sines. Half of the channel pairs do not turn."""
+    frequencies = F.pad(1024 ** -torch.linspace(0, 1, head_dim // 4), (0, head_dim // 4))
+    angles = torch.outer(torch.arange(context), frequencies)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+class GPT(nn.Module):
+    """`sparse` names the roles whose tables get row-sparse gradients. Call `initialise` or load weights before use."""
+
+    angles: Tensor
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        context: int,
+        dtype: torch.dtype = torch.float32,
+        sparse: Collection[str] = (),
+    ) -> None:
+        super().__init__()
+        self.config, self.vocab_size, self.context, self.dtype, self.sparse = config, vocab_size, context, dtype, sparse
+        rows = vocab_size + -vocab_size % VOCAB_MULTIPLE
+
+        def table(rows: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(rows, config.width))
+
+        self.token = None if config.tie_head else table(rows)
+        self.position = table(context) if config.positions == "learned" else None
+        self.values = nn.ParameterList(table(rows) for _ in range(config.value_embeddings))
+        self.ngrams = nn.ParameterList(table(config.ngram_rows) for _ in range(config.ngrams - 1))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.ngram_mix = nn.Parameter(torch.empty(())) if config.ngrams > 1 else None
+        self.input_norm = Norm(config) if config.zero_init else nn.Identity()
+        self.norm = Norm(config)
+        self.head = Linear(rows, config.width, bias=config.bias)
+        self.register_buffer("angles", rotary_angles(context, config.width // config.heads), persistent=False)
+        self.exponentiate = exponentiate
+
+    def roles(self) -> dict[str, tuple[nn.Parameter, str]]:
+        """Each parameter by name, with the role by which a router picks its optimizer."""
+        tables = [self.token, self.position, *self.values]
+        role = {p: "hidden" for p in self.blocks.parameters() if p.ndim > 1}
+        role |= {p: "embedding" for p in tables if p is not None} | dict.fromkeys(self.ngrams, "ngram")
+        role[self.head.weight] = "head"
+        return {name: (p, role[p] if p.ndim > 1 else "vector") for name, p in self.named_parameters()}
+
+    @torch.no_grad()
+    def initialise(self, seed: int) -> None:
+        zero_init, random = self.config.zero_init, torch.Generator(self.angles.device).manual_seed(seed)
+
+        def normal(weight: Tensor | None, std: float) -> None:
+            if weight is not None:
+                weight.normal_(0, std, generator=random)
+
+        for parameter in self.parameters():
+            parameter.zero_()
+        for module in self.modules():
+            if isinstance(module, Norm) and module.gain is not None:
+                module.gain.fill_(1)
+            if isinstance(module, GPT | Block) and module.ngram_mix is not None:
+                module.ngram_mix.fill_(0.1)
+            if isinstance(module, Block):
+                for linear in (module.qkv, module.up):
+                    normal(linear.weight, (0.33 / self.config.width) ** 0.5 if zero_init else 0.02)
+                for linear in () if zero_init else (module.out, module.down):
+                    normal(linear.weight, 0.02 / (2 * self.config.layers) ** 0.5)
+                if module.shortcut is not None:
+                    module.shortcut[0] = 1
+                if module.value_mix is not None:
+                    module.value_mix.fill_(0.5)
+        for table in (self.token, self.position):
+            normal(table, 1 if zero_init else 0.02)
+        for table in self.values:
+            normal(table, 0.1)
+        if self.config.tie_head or not zero_init:
+            normal(self.head.weight, 0.02)
+
+    def look_up(self, ids: Tensor, start: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The input, n-gram and value tables' rows for positions from `start` on.
+
+        This stays outside the compiled graph, whose gradients would be as large as the tables.
+        """
+
+        def rows(table: Tensor, index: Tensor, role: str) -> Tensor:
+            return F.embedding(index[:, start:], table, sparse=role in self.sparse)
+
+        inputs = [rows(self.head.weight, ids, "head") if self.token is None else rows(self.token, ids, "embedding")]
+        if self.position is not None:
+            inputs.append(rows(self.position, torch.arange(ids.size(1), device=ids.device)[None], "embedding"))
+        ngrams, code = [], ids
+        for table in self.ngrams:  # an n-gram's code extends that of the (n-1)-gram which ends one token earlier
+            code = (F.pad(code + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS
+            ngrams.append(rows(table, code % len(table), "ngram"))
+        return inputs, ngrams, [rows(table, ids, "embedding") for table in self.values]
+
+    def trunk(
+        self,
+        inputs: list[Tensor],
+        ngram_rows: list[Tensor],
+        value_rows: list[Tensor],
+        angles: Tensor,
+        mask: Mask,
+        caches: list[KVCache] | None,
+    ) -> Tensor:
+        x = sum(inputs[1:], inputs[0])
+        x = x0 = self.input_norm(x).to(self.dtype)
+        ngrams = sum(ngram_rows[1:], ngram_rows[0]).to(self.dtype) if ngram_rows else x0
+        values = [rows.to(self.dtype) for rows in value_rows] or [x0]
+        for i, block in enumerate(self.blocks):
+            x = block(x, x0, ngrams, values[i % len(values)], angles, mask, caches[i] if caches else None)
+        if self.ngram_mix is not None:
+            x = x + self.ngram_mix * ngrams
+        return self.norm(x)
+
+    def mask(self, ids: Tensor, window: int, start: int) -> Mask:
+        if not (self.config.document_mask or window or start):
+            return None
+        # End-of-text is the last id, and opens a document.
+        documents = (ids == self.vocab_size - 1).cumsum(1) if self.config.document_mask else torch.zeros_like(ids)
+        reach = torch.full((), window or self.context, device=ids.device)
+        return block_mask(documents, reach) if ids.is_cuda and not start else dense_mask(documents, reach, start)
+
+    def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
+        """What the head reads, [rows, time, width], for the positions of `ids` that `caches` do not hold yet."""
+        start = len(caches[0]) if caches else 0
+        angles = self.angles[:, start : ids.size(1)]
+        return self.trunk(*self.look_up(ids, start), angles, self.mask(ids, window, start), caches)
+
+    def forward(self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None) -> Tensor:
+        """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
+        x, head = self.features(ids, window).flatten(0, 1), self.head
+        cap = self.config.softcap
+        return head_loss(x, head.weight, head.bias, targets.flatten(), self.vocab_size, cap, self.exponentiate, candidates)
+
+    def logits(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
+        """[rows, time, vocabulary], for sampling and inspection. Training never forms these."""
+        z = self.head(self.features(ids, window, caches))[..., : self.vocab_size]
+        return softcap(z.float(), self.config.softcap)[0]

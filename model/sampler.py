@@ -1,0 +1,44 @@
+"""Candidates for a sampled softmax, which trains on a part of the vocabulary at each step."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A token's chance of being a candidate grows as its count to this power.
+COUNT_POWER = 0.75
+
+
+class Candidates(NamedTuple):
+    ids: Tensor  # [size], distinct
+    log_chance: Tensor  # [vocabulary]: the log of each token's chance of being among them
+
+
+def inclusion_chances(counts: np.ndarray, size: int) -> np.ndarray:
+    """Chances that sum to `size`: proportional to the tempered counts, except that none exceeds 1."""
+    weights = (counts + 1.0) ** COUNT_POWER
+    ordered = np.sort(weights)[::-1]
+    # With the i commonest tokens certain, the rest share size - i places. The first i that overfills none is right.
+    scales = (size - np.arange(size)) / np.cumsum(ordered[::-1])[::-1][:size]
+    return np.minimum(1.0, weights * scales[np.argmax(scales * ordered[:size] <= 1 + 1e-9)])
+
+
+class CandidateSampler:
+    """Draws exactly `size` distinct tokens, each with a known chance, from the seed and the step alone.
+
+    The draw ignores the batch. Taking the batch's own targets would be biased: a document's rare words would be
+    candidates far more often than their stated chance, just where the model should learn to expect them.
+    """
+
+    def __init__(self, counts: np.ndarray, size: int, seed: int, device: torch.device) -> None:
+        self.chances, self.size, self.seed = inclusion_chances(counts, size), size, seed
+        self.log_chance = torch.from_numpy(np.log(self.chances)).float().to(device)
+
+    def draw(self, step: int) -> Candidates:
+        # Systematic sampling: lay the chances end to end in a random order, and take a token at every whole unit.
+        random = np.random.default_rng([self.seed, step])
+        order = random.permutation(len(self.chances))
+        ends = np.cumsum(self.chances[order])[:-1]
+        ids = order[np.searchsorted(ends, random.random() + np.arange(self.size), side="right")]
+        return Candidates(torch.from_numpy(ids).to(self.log_chance.device, non_blocking=True), self.log_chance)

@@ -1,0 +1,8 @@
+"""Text in, rows of tokens out: the tokenizer, text sources, shard files and the batch loader."""
+
+from .config import DataConfig, DataError
+from .corpus import Corpus, open_corpus
+from .prepare import prepare, read_tokens
+from .tokenizer import Tokenizer
+
+__all__ = ["Corpus", "DataConfig", "DataError", "Tokenizer", "open_corpus", "prepare", "read_tokens"]

@@ -1,0 +1,76 @@
+"""The settings under `data`, and the error that bad data raises."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+GPT2_VOCAB_SIZE = 50257
+BYTES_VOCAB_SIZE = 257
+DEFAULT_VAL_TOKENS = 131072
+STDLIB, FINEWEB, HUB_PREFIX = "stdlib", "fineweb10B", "hf:"
+
+
+class DataError(ValueError):
+    """Data that cannot be used. The message is one line: the cause, and what would work."""
+
+
+@dataclass
+class DataConfig:
+    # Text (file, folder, glob, hf:owner/name, or a list of them), a folder of shards, `stdlib` or `fineweb10B`.
+    source: str | list[str] = STDLIB
+    # Validation text or shards. Without it, whole documents of `source` are held out.
+    val_source: str | list[str] | None = None
+    # 50257 is GPT-2. A smaller N keeps GPT-2's first N-1 tokens and ends documents with N-1; 257 is raw bytes.
+    vocab_size: int = GPT2_VOCAB_SIZE
+    # How many targets validation scores. null takes all there are from `val_offset` on, up to 131072.
+    val_tokens: int | None = None
+    # How many validation tokens to skip. Tune on a later slice than the one that you report.
+    val_offset: int = 0
+    # Draw the training rows in a fresh seeded order on each pass. false reads them in file order.
+    shuffle: bool = True
+    # The field of JSON Lines, Parquet and hf: records that holds the text.
+    text_column: str = "text"
+    # The encoding of text and JSON Lines files, by its Python name, such as cp1252 or utf-16.
+    encoding: str = "utf-8"
+
+    def check(self) -> None:
+        if not all(as_list(self.source) or [""]):
+            raise DataError(f"data.source is empty; give a file, a folder, a glob or {STDLIB}")
+        if not all(as_list(self.val_source)):
+            raise DataError("data.val_source is empty; give a file, a folder, a glob or null")
+        check_vocab_size(self.vocab_size)
+        if self.val_tokens is not None and self.val_tokens < 1:
+            raise DataError(f"data.val_tokens is {self.val_tokens}; use a positive number, such as 131072, or null")
+        if self.val_offset < 0:
+            raise DataError(f"data.val_offset is {self.val_offset}; use 0 or more")
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise DataError(f"data.encoding is {self.encoding!r}; use a known one, such as utf-8 or cp1252") from None
+
+    def absolute(self) -> "DataConfig":
+        """A copy whose local paths are absolute, so that it names the same data from any folder."""
+        val_source = None if self.val_source is None else _absolute(self.val_source)
+        return replace(self, source=_absolute(self.source), val_source=val_source)
+
+
+def check_vocab_size(vocab_size: int) -> None:
+    if not BYTES_VOCAB_SIZE <= vocab_size <= GPT2_VOCAB_SIZE:
+        raise DataError(f"data.vocab_size is {vocab_size}; use {BYTES_VOCAB_SIZE} (bytes) to {GPT2_VOCAB_SIZE} (GPT-2)")
+
+
+def as_list(source: str | list[str] | None) -> list[str]:
+    return [source] if isinstance(source, str) else list(source or [])
+
+
+def is_local(name: str) -> bool:
+    return name not in (STDLIB, FINEWEB) and not name.startswith(HUB_PREFIX)
+
+
+def local_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises on a name such as "~draft.txt"
+
+
+def _absolute(source: str | list[str]) -> str | list[str]:
+    names = [str(local_path(name).absolute()) if name and is_local(name) else name for name in as_list(source)]
+    return names[0] if isinstance(source, str) else names

@@ -1,0 +1,129 @@
+"""Rows of tokens from memory-mapped shards. Which row comes at which place depends on the seed alone."""
+
+import hashlib
+from functools import lru_cache
+
+import numpy as np
+
+from .config import DEFAULT_VAL_TOKENS, DataConfig, DataError
+from .shards import Shard
+
+BLOCK_ROWS = 4096  # rows are located this many at a time, which spreads numpy's cost per call
+FEISTEL_ROUNDS = 6
+MAX_MAPPED = 512  # each map holds a file open, and a process often may have only 1024
+SAMPLES, SAMPLE_TOKENS = 256, 1 << 15
+
+
+class Corpus:
+    """A run's training and validation tokens."""
+
+    def __init__(
+        self, train: list[Shard], val: list[Shard], config: DataConfig, seq_len: int, digest: str = ""
+    ) -> None:
+        self.seq_len = seq_len
+        self.end_of_text = config.vocab_size - 1
+        self._shards, self._config = train, config
+        # A row's last token is the next row's first, so every token of a shard but its first is a target once.
+        self._first_row = np.cumsum([0, *(max(shard.tokens - 1, 0) // seq_len for shard in train)])
+        self.rows_per_pass = int(self._first_row[-1])
+        if not self.rows_per_pass:
+            raise DataError(
+                f"too little training data: found {max((shard.tokens for shard in train), default=0):,} tokens and one "
+                f"row needs {seq_len + 1:,}; add text to data.source, or lower train.seq_len"
+            )
+        self._val = _val_slice(val, config)
+        self.val_tokens = len(self._val) - 1
+        self.val_fingerprint = hashlib.sha256(self._val.data).hexdigest()[:16]
+        self.train_fingerprint = _sample_fingerprint(train, config.vocab_size, digest)
+        self._mapped = lru_cache(MAX_MAPPED)(lambda index: train[index].map())
+        self._located = lru_cache(4)(self._locate)
+
+    def train_rows(self, first: int, count: int, seed: int) -> np.ndarray:
+        """Rows `first` to `first + count` of an endless sequence, int64 [count, seq_len + 1]. A pass has each once."""
+        places: list[tuple[int, int]] = []
+        while len(places) < count:
+            block, start = divmod(first + len(places), BLOCK_ROWS)
+            places += self._located(block, seed)[start : start + count - len(places)]
+        width = self.seq_len + 1
+        rows = np.empty((count, width), np.int64)
+        if count:
+            np.concatenate([self._mapped(shard)[start : start + width] for shard, start in places], out=rows.ravel())
+            if rows.max() > self.end_of_text:
+                shard, _ = places[rows.argmax() // width]
+                self._shards[shard].check_ids(rows, self._config.vocab_size)
+        return rows
+
+    def val_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        return scoring_rows(self._val, self.seq_len)
+
+    def _locate(self, block: int, seed: int) -> list[tuple[int, int]]:
+        """The shard and the offset of each row in one block of the sequence."""
+        passes, rows = np.divmod(np.arange(block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS), self.rows_per_pass)
+        if self._config.shuffle:
+            rows = permute(rows, self.rows_per_pass, _mix(_mix(np.array([seed % 2**64], "u8")) + passes.astype("u8")))
+        shards = np.searchsorted(self._first_row, rows, "right") - 1
+        return list(zip(shards.tolist(), ((rows - self._first_row[shards]) * self.seq_len).tolist(), strict=True))
+
+
+def scoring_rows(tokens: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and targets, int64 [rows, seq_len], that score every token but the first once. Padding is 0 and -1."""
+    tokens = tokens.astype(np.int64)
+    padding = (0, -(len(tokens) - 1) % seq_len)
+    inputs, targets = np.pad(tokens[:-1], padding), np.pad(tokens[1:], padding, constant_values=-1)
+    return inputs.reshape(-1, seq_len), targets.reshape(-1, seq_len)
+
+
+def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Where each index goes under its key's permutation of range(size), with no table.
+
+    A Feistel network permutes the pairs of numbers under `side`. A result past `size` goes through it again.
+    """
+    side = np.uint64(np.sqrt(size) + 1)
+    result = indices.astype(np.uint64)
+    outside = np.arange(len(result))
+    while len(outside):
+        (left, right), key = np.divmod(result[outside], side), keys[outside]
+        for turn in range(FEISTEL_ROUNDS):
+            left, right = right, (left + (_mix(key + right * FEISTEL_ROUNDS + turn) >> 1)) % side
+        result[outside] = left * side + right
+        outside = outside[result[outside] >= size]
+    return result.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    x = x + 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+def _val_slice(shards: list[Shard], config: DataConfig) -> np.ndarray:
+    found, skip = sum(shard.tokens for shard in shards), config.val_offset
+    targets = config.val_tokens or max(1, min(DEFAULT_VAL_TOKENS, found - skip - 1))
+    if skip + targets + 1 > found:
+        fix = f"set data.val_tokens={found - skip - 1} or null" if found - skip > 1 else "lower data.val_offset"
+        raise DataError(
+            f"too little validation data: found {found:,} tokens, and {targets:,} targets from offset {skip:,} need "
+            f"{skip + targets + 1:,}; {fix}, or give a larger data.val_source"
+        )
+    parts, wanted = [], targets + 1
+    for shard in shards:
+        if wanted and skip < shard.tokens:
+            parts.append(shard.read(skip, wanted))
+            shard.check_ids(parts[-1], config.vocab_size)
+            wanted -= len(parts[-1])
+        skip = max(0, skip - shard.tokens)
+    return np.concatenate(parts)
+
+
+def _sample_fingerprint(shards: list[Shard], vocab_size: int, digest: str) -> str:
+    """Hash each shard's length and evenly spaced samples, 16 MiB in all, whose ids are checked on the way."""
+    total = sum(shard.tokens for shard in shards)
+    fingerprint = hashlib.sha256(f"{digest} {[shard.tokens for shard in shards]}".encode())
+    for shard in shards:
+        for start in range(0, shard.tokens, max(SAMPLE_TOKENS, -(-total // SAMPLES))):
+            sample = shard.read(start, SAMPLE_TOKENS)
+            shard.check_ids(sample, vocab_size)
+            fingerprint.update(sample.data)
+    return fingerprint.hexdigest()[:16]

@@ -1,0 +1,118 @@
+"""Turn text into a folder of shards, or into one array of tokens."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from .cache import Say, locked
+from .config import DataConfig, DataError
+from .holdout import find_documents, hold_out, other_spans, read_spans
+from .shards import MANIFEST, TOKEN, Shard, shard_paths, write_manifest, write_shards
+from .sources import Text, find_splits, find_text
+from .tokenizer import Tokenizer
+
+# Validation comes from this many tokens at the start of an hf: stream, however much more of it a run needs.
+STREAM_WINDOW = 1 << 24
+
+
+def prepare(config: DataConfig, out: Path, say: Say, stream_limit: int | None = None) -> tuple[int, int]:
+    """Write the text of `config` to shards in `out`. Returns the numbers of training and validation tokens."""
+    config.check()
+    train, val = find_splits(config, say)
+    return write_folder(out, train, val, config.vocab_size, stream_limit, say)
+
+
+def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int | None = None) -> np.ndarray:
+    """The text of `config.source`, or its first `limit` tokens, as int64 with end-of-text before each document."""
+    blocks, count = [np.empty(0, TOKEN)], 0
+    for block in find_text(config.source, "val", config, say).tokens(tokenizer):
+        blocks.append(block)
+        count += len(block)
+        if limit is not None and count >= limit:
+            break
+    return np.concatenate(blocks)[:limit].astype(np.int64)
+
+
+def write_folder(
+    out: Path, train: Text, val: Text | None, vocab_size: int, stream_limit: int | None, say: Say
+) -> tuple[int, int]:
+    """Without `val`, part of `train` is held out. A split with no parts gets no shards."""
+    tokenizer = Tokenizer(vocab_size)
+    window = None if stream_limit is None else STREAM_WINDOW
+    with _staged(out, say) as stage:
+        text = _spool(stage / "tokens", _progress(train.tokens(tokenizer, stream_limit)))
+        if val is None:
+            held = hold_out(text, tokenizer.end_of_text, window)
+            val_shards = write_shards(stage, "val", read_spans(text, held))
+        else:
+            val_shards = write_shards(stage, "val", val.tokens(tokenizer, window))
+            held = _copies(text, val_shards, tokenizer.end_of_text)
+            if held:
+                say(f"left {len(held):,} document(s) out of the training text, as they are in the validation text too")
+
+        digest = hashlib.sha256()
+        kept = read_spans(text, other_spans(held, text.tokens))
+        train_shards = write_shards(stage, "train", _hashed(kept, digest))
+        counts = sum(shard.tokens for shard in train_shards), sum(shard.tokens for shard in val_shards)
+        if (train.parts and counts[0] < 2) or ((val is None or val.parts) and counts[1] < 2):
+            raise DataError(
+                f"too little text: found {counts[0]:,} training and {counts[1]:,} validation tokens, "
+                "and each split needs at least 2"
+            )
+        text.path.unlink()
+        write_manifest(stage, vocab_size, train_shards + val_shards, digest.hexdigest())
+    return counts
+
+
+@contextmanager
+def _staged(out: Path, say: Say) -> Iterator[Path]:
+    """A hidden folder to write in, whose files move to `out` only once all of them are whole."""
+    stage = out / ".partial"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with locked(stage, say):
+            if (out / MANIFEST).exists() or shard_paths(out, "train") or shard_paths(out, "val"):
+                raise DataError(f"{out} already holds shards; delete them, or give --out a new folder")
+            shutil.rmtree(stage, ignore_errors=True)
+            stage.mkdir()
+            try:
+                yield stage
+                # The manifest goes first: while a shard that it lists is missing, readers refuse the folder.
+                for path in [stage / MANIFEST, *shard_paths(stage, "train"), *shard_paths(stage, "val")]:
+                    path.rename(out / path.name)
+            finally:
+                shutil.rmtree(stage, ignore_errors=True)
+    except OSError as error:
+        raise DataError(f"cannot write shards to {out}: {error.strerror}") from None
+
+
+def _spool(path: Path, blocks: Iterable[np.ndarray]) -> Shard:
+    with path.open("wb") as file:
+        size = sum(file.write(block.astype(TOKEN, copy=False).data) for block in blocks)
+    return Shard(path, size // TOKEN.itemsize, 0)
+
+
+def _copies(text: Shard, val_shards: list[Shard], end_of_text: int) -> list[tuple[int, int]]:
+    val_blocks = (block for shard in val_shards for block in read_spans(shard, [(0, shard.tokens)]))
+    taken = {document.digest for document in find_documents(val_blocks, end_of_text)}
+    documents = find_documents(read_spans(text, [(0, text.tokens)]), end_of_text)
+    return [(start, stop) for digest, start, stop in documents if digest in taken]
+
+
+def _hashed(blocks: Iterable[np.ndarray], digest: "hashlib._Hash") -> Iterator[np.ndarray]:
+    for block in blocks:
+        digest.update(block.data)
+        yield block
+
+
+def _progress(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    from tqdm import tqdm
+
+    with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as bar:
+        for block in blocks:
+            bar.update(len(block))
+            yield block

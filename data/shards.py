@@ -1,0 +1,148 @@
+"""Shard files: 256 little-endian int32 (magic, version, token count, zeros), then the tokens as uint16.
+
+nanoGPT's train.bin and val.bin are the same with no header. A folder that `prepare` wrote also has a manifest, which
+says which tokenizer made the shards and which shards there are.
+"""
+
+import json
+import os
+import struct
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .config import DataError
+
+MAGIC, VERSION = 20240520, 1
+HEADER = struct.Struct("<3i1012x")
+TOKEN = np.dtype("<u2")
+SHARD_TOKENS = 10**8
+HEADERLESS = ("train.bin", "val.bin")
+MANIFEST, MANIFEST_FORMAT = "shards.json", 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    tokens: int
+    header_bytes: int
+
+    def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
+        """Up to `count` tokens from `start` on."""
+        count = self.tokens - start if count is None else min(count, self.tokens - start)
+        return np.fromfile(self.path, TOKEN, count, offset=self.header_bytes + TOKEN.itemsize * start)
+
+    def map(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.path, TOKEN, "r", self.header_bytes, (self.tokens,)))
+
+    def check_ids(self, ids: np.ndarray, vocab_size: int) -> None:
+        if ids.size and ids.max() >= vocab_size:
+            raise DataError(
+                f"{self.path} holds the id {ids.max()}, outside data.vocab_size={vocab_size}; "
+                "set that to the size the shards were made with (50257 for GPT-2), or prepare the text again"
+            )
+
+
+def open_shard(path: Path) -> Shard:
+    """Check a shard against its header, without reading its tokens."""
+    try:
+        with path.open("rb") as file:
+            head, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
+    if not head.startswith(struct.pack("<i", MAGIC)):
+        if path.name.lower() not in HEADERLESS:
+            raise DataError(
+                f"{path} is not a shard: it does not start with {MAGIC}; make shards with `speedrun prepare`"
+            )
+        if size % TOKEN.itemsize:
+            raise DataError(f"{path} is truncated: {size:,} bytes are no whole number of uint16 tokens; copy it again")
+        return Shard(path, size // TOKEN.itemsize, 0)
+    if len(head) < HEADER.size:
+        raise DataError(f"{path} is truncated inside its header; copy or prepare it again")
+    _, version, tokens = HEADER.unpack(head)
+    if version != VERSION:
+        raise DataError(f"{path} is a shard of version {version}; only version {VERSION}, of uint16 tokens, is read")
+    if size != HEADER.size + TOKEN.itemsize * tokens:
+        raise DataError(
+            f"{path} is truncated or damaged: its header promises {tokens:,} tokens and it holds "
+            f"{(size - HEADER.size) // TOKEN.itemsize:,}; copy or prepare it again"
+        )
+    return Shard(path, tokens, HEADER.size)
+
+
+def write_shards(folder: Path, split: str, blocks: Iterable[np.ndarray]) -> list[Shard]:
+    """Write the tokens of `blocks` to as many shards as they fill."""
+    shards: list[Shard] = []
+    with ExitStack() as stack:
+        for block in blocks:
+            if block.dtype != TOKEN and block.size and not 0 <= block.min() <= block.max() <= 65535:
+                raise DataError(f"ids {block.min()} to {block.max()} do not fit a shard, which holds 0 to 65535")
+            while len(block):
+                if not shards or shards[-1].tokens == SHARD_TOKENS:
+                    stack.close()
+                    shards.append(Shard(folder / f"text_{split}_{len(shards):06d}.bin", 0, HEADER.size))
+                    file = stack.enter_context(shards[-1].path.open("wb"))
+                    stack.callback(_seal, file, shards)
+                    file.write(bytes(HEADER.size))
+                last = shards[-1]
+                head, block = np.split(block, [SHARD_TOKENS - last.tokens])
+                file.write(np.ascontiguousarray(head, TOKEN).data)
+                shards[-1] = Shard(last.path, last.tokens + len(head), HEADER.size)
+    return shards
+
+
+def _seal(file, shards: list[Shard]) -> None:
+    file.seek(0)
+    file.write(HEADER.pack(MAGIC, VERSION, shards[-1].tokens))
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def shard_paths(folder: Path, split: str) -> list[Path]:
+    """The shards of one split in `folder`, in name order."""
+    names = (path for path in folder.glob("*.bin") if not path.name.startswith("."))
+    return sorted(path for path in names if f"_{split}_" in path.name or path.name == f"{split}.bin")
+
+
+def write_manifest(folder: Path, vocab_size: int, shards: list[Shard], digest: str) -> None:
+    manifest = {
+        "format": MANIFEST_FORMAT,
+        "vocab_size": vocab_size,
+        "train_digest": digest,
+        "shards": {shard.path.name: shard.tokens for shard in shards},
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
+def check_folder(folder: Path, vocab_size: int) -> str:
+    """Refuse shards from another tokenizer, or an incomplete set. Returns the training tokens' digest, if known."""
+    if (folder / "meta.pkl").exists():
+        raise DataError(
+            f"{folder} has a meta.pkl, so its ids are nanoGPT's characters and not this tokenizer's; "
+            "set data.source to the text itself, with data.vocab_size=257 for bytes"
+        )
+    path = folder / MANIFEST
+    if not path.exists():
+        return ""
+    try:
+        manifest = json.loads(path.read_bytes())
+        version, made_with, digest = manifest["format"], manifest["vocab_size"], str(manifest["train_digest"])
+        missing = [name for name in manifest["shards"] if not (folder / name).is_file()]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        raise DataError(f"{path} is damaged; prepare the text again") from None
+    if version != MANIFEST_FORMAT:
+        raise DataError(
+            f"{path} has format {version!r} and this release reads {MANIFEST_FORMAT}; prepare the text again"
+        )
+    if made_with != vocab_size:
+        raise DataError(
+            f"the shards in {folder} have {made_with!r} ids and data.vocab_size is {vocab_size}; "
+            f"set data.vocab_size={made_with!r}, or prepare the text again"
+        )
+    if missing:
+        raise DataError(f"{folder} is incomplete: {missing[0]} is missing; copy or prepare it again")
+    return digest

@@ -1,0 +1,73 @@
+"""What every optimizer here shares: checked settings, closures, and state that keeps its dtype when loaded."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .limits import OptimError, check_limits
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+def state_dtype(param: Tensor) -> torch.dtype:
+    """State is fp32 even for half-precision weights, and float64 for float64 ones."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def zeros(param: Tensor, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=state_dtype(param), device=param.device)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A subclass says what a parameter's state is, in `initial_state`, and how a group moves, in `update`."""
+
+    # The numbers of dimensions that a parameter may have.
+    dimensions: tuple[int, ...] = (2,)
+
+    def initial_state(self, param: Tensor, group: Group) -> State:
+        """Tensors, and counters as plain integers, so that reading one never waits for the device."""
+        raise NotImplementedError
+
+    def update(self, group: Group, params: list[Tensor]) -> None:
+        """One step for those of the group's parameters that have a gradient, which it leaves as it is."""
+        raise NotImplementedError
+
+    def state_of(self, param: Tensor, group: Group) -> State:
+        if not self.state[param]:
+            self.state[param] = self.initial_state(param, group)
+        return self.state[param]
+
+    def add_param_group(self, param_group: Group) -> None:
+        check_limits({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        for param in self.param_groups[-1]["params"]:
+            if param.ndim not in self.dimensions:
+                self.param_groups.pop()
+                allowed = " or ".join(map(str, self.dimensions))
+                raise OptimError(
+                    f"{type(self).__name__} takes parameters of {allowed} dimensions, "
+                    f"not one of shape {tuple(param.shape)}: give that one to AdamW"
+                )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                self.update(group, [param for param in group["params"] if param.grad is not None])
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # torch has cast the state to each parameter's dtype, and shares memory with `state_dict` where it did not.
+        saved = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        params = chain.from_iterable(group["params"] for group in self.param_groups)
+        for index, param in zip(saved, params, strict=True):
+            for key, value in state_dict["state"].get(index, {}).items():
+                is_tensor = isinstance(value, Tensor)
+                self.state[param][key] = value.to(param.device, copy=True) if is_tensor else deepcopy(value)

@@ -1,0 +1,235 @@
+"""Which optimizer each role of parameter gets, and with what settings.
+
+The defaults suit a model of width 128 at 4,096 tokens a step. A learning rate of 0 freezes the role.
+"""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from .limits import OptimError, check_limits
+
+__all__ = ["ROLES", "OptimConfig", "OptimError", "ScheduleConfig"]
+
+ROLES = ("hidden", "head", "embedding", "ngram", "vector")
+
+
+@dataclass
+class AdamWConfig:
+    # Peak learning rate.
+    lr: float = 0.003
+    # Decay of the first moment.
+    beta1: float = 0.8
+    # Decay of the second moment.
+    beta2: float = 0.95
+    # Added to the root of the second moment.
+    eps: float = 1e-10
+    # Each step shrinks the weights by lr times this.
+    weight_decay: float = 0.0
+
+
+@dataclass
+class RowAdamConfig:
+    # Peak learning rate: about the root mean square of a touched row's step.
+    lr: float = 0.8
+    # Decay of a row's second moment, each time the row is touched.
+    beta2: float = 0.8
+    # Added to the root of the second moment.
+    eps: float = 1e-10
+
+
+@dataclass
+class MuonConfig:
+    # Peak learning rate: the step's spectral norm, before a tall matrix's factor of √(rows / columns).
+    lr: float = 0.02
+    # Decay of the gradient's running mean.
+    momentum: float = 0.95
+    # Look ahead, by mixing the newest gradient in once more.
+    nesterov: bool = True
+    # Each step shrinks the weights by lr times this.
+    weight_decay: float = 0.0
+    # Decay only the entries that the step already shrinks.
+    cautious: bool = False
+    # The Newton-Schulz polynomials. track3 is (2, -1.5, 0.5), which needs 12 iterations.
+    coefficients: Literal["polar_express", "original", "track3"] = "polar_express"
+    # Newton-Schulz iterations.
+    iterations: int = 5
+    # NorMuon: even out the step's size along the matrix's longer side.
+    normuon: bool = False
+    # Decay of NorMuon's second moment.
+    normuon_beta: float = 0.9
+
+
+@dataclass
+class SoapConfig:
+    # Peak learning rate, on Adam's scale; with orthogonalize, on Muon's (try 0.02).
+    lr: float = 0.003
+    # Decay of the first moment.
+    beta1: float = 0.9
+    # Decay of the second moment.
+    beta2: float = 0.95
+    # Decay of the covariance factors; null means beta2.
+    factor_beta: float | None = None
+    # Added to the root of the second moment.
+    eps: float = 1e-12
+    # Each step shrinks the weights by lr times this.
+    weight_decay: float = 0.0
+    # Steps between refreshes of the eigenbases.
+    refresh_every: int = 10
+    # How a basis is refreshed: one power step and a QR, or a new eigendecomposition.
+    refresh: Literal["power", "eigh"] = "power"
+    # Refresh different matrices on different steps, which evens out the step time.
+    stagger: bool = False
+    # Rotate only each matrix's shorter side.
+    one_sided: bool = True
+    # A side longer than this is not rotated.
+    max_side: int = 4096
+    # Keep the second moment as a row and a column, as Adafactor does.
+    factorized: bool = False
+    # SOAP-Muon: orthogonalize the step.
+    orthogonalize: bool = False
+
+
+@dataclass
+class ShampooConfig:
+    # Peak learning rate, on Adam's scale.
+    lr: float = 0.003
+    # Decay of the first moment.
+    beta1: float = 0.9
+    # Decay of the second moment of the Adam step that sets the size.
+    beta2: float = 0.95
+    # Decay of the covariance factors; null means beta2.
+    factor_beta: float | None = None
+    # Added to the root of the second moment.
+    eps: float = 1e-12
+    # Each step shrinks the weights by lr times this.
+    weight_decay: float = 0.0
+    # Each factor is raised to minus this power.
+    power: float = 0.5
+    # Added to a factor's eigenvalues, as a fraction of the largest.
+    damping: float = 1e-4
+    # Steps between refreshes of the inverse roots.
+    refresh_every: int = 10
+    # Refresh different matrices on different steps, which evens out the step time.
+    stagger: bool = False
+    # A side longer than this is not preconditioned.
+    max_side: int = 4096
+
+
+@dataclass
+class SoftmaxMuonConfig:
+    # Peak learning rate: how far a step moves the logits, in root mean square under the predicted distribution.
+    lr: float = 0.045
+    # Decay of the gradient's running mean.
+    momentum: float = 0.8
+    # Look ahead, by mixing the newest gradient in once more.
+    nesterov: bool = True
+    # Each step shrinks the weights by lr times this.
+    weight_decay: float = 0.0
+    # Share of the uniform distribution in P, which bounds the step of rare tokens. 1 removes the curvature.
+    mix: float = 0.5
+    # Decay of P, the running mean of the model's predictions.
+    probability_beta: float = 0.9
+    # Added to K's eigenvalues, as a fraction of their mean.
+    damping: float = 1e-4
+    # Newton-Schulz iterations for K's inverse root.
+    iterations: int = 7
+
+
+@dataclass
+class HiddenConfig:
+    # The optimizer of the attention and MLP matrices.
+    use: Literal["muon", "soap", "shampoo", "adamw"] = "muon"
+    # Settings for use=muon.
+    muon: MuonConfig = field(default_factory=MuonConfig)
+    # Settings for use=soap.
+    soap: SoapConfig = field(default_factory=SoapConfig)
+    # Settings for use=shampoo.
+    shampoo: ShampooConfig = field(default_factory=ShampooConfig)
+    # Settings for use=adamw.
+    adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(beta1=0.9))
+
+
+@dataclass
+class HeadConfig:
+    # The optimizer of the unembedding.
+    use: Literal["softmax_muon", "adamw", "muon", "soap"] = "softmax_muon"
+    # Settings for use=softmax_muon.
+    softmax_muon: SoftmaxMuonConfig = field(default_factory=SoftmaxMuonConfig)
+    # Settings for use=adamw.
+    adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.01, beta1=0.5, beta2=0.999))
+    # Settings for use=muon.
+    muon: MuonConfig = field(default_factory=lambda: MuonConfig(lr=0.045, momentum=0.8))
+    # Settings for use=soap.
+    soap: SoapConfig = field(default_factory=lambda: SoapConfig(lr=0.008, beta1=0.8, beta2=0.99))
+
+
+@dataclass
+class TableConfig:
+    # The optimizer of these tables. row_adam updates only the rows that a batch touched.
+    use: Literal["adamw", "row_adam"] = "adamw"
+    # Settings for use=adamw.
+    adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.3))
+    # Settings for use=row_adam.
+    row_adam: RowAdamConfig = field(default_factory=RowAdamConfig)
+
+
+@dataclass
+class VectorConfig:
+    # The optimizer of gains, biases and scalars.
+    use: Literal["adamw"] = "adamw"
+    # Settings for use=adamw.
+    adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.015))
+
+
+@dataclass
+class ScheduleConfig:
+    # Fraction of the run over which the learning rates rise to their peak.
+    warmup: float = 0.01
+    # Fraction of the run, at its end, over which they fall to the floor.
+    cooldown: float = 0.7
+    # Where the fall ends, as a fraction of the peak.
+    floor: float = 0.1
+    # The curve of the fall.
+    shape: Literal["linear", "cosine"] = "linear"
+    # Fraction of the run over which Muon's momentum rises to its setting; 0 keeps it constant.
+    momentum_warmup: float = 0.0
+    # Where Muon's momentum starts.
+    momentum_start: float = 0.85
+
+
+@dataclass
+class OptimConfig:
+    # Attention and MLP matrices.
+    hidden: HiddenConfig = field(default_factory=HiddenConfig)
+    # The unembedding.
+    head: HeadConfig = field(default_factory=HeadConfig)
+    # Token, position and value tables.
+    embedding: TableConfig = field(default_factory=TableConfig)
+    # Hashed n-gram tables.
+    ngram: TableConfig = field(default_factory=lambda: TableConfig(use="row_adam", row_adam=RowAdamConfig(lr=0.6)))
+    # Every parameter of fewer than two dimensions.
+    vector: VectorConfig = field(default_factory=VectorConfig)
+    # How learning rates and momentum change over the run.
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    # Scale the gradients down so that their joint norm is at most this; 0 turns it off.
+    clip: float = 0.0
+
+    def check(self) -> None:
+        for role in ROLES:
+            section = getattr(self, role)
+            choices = [entry.name for entry in fields(section) if entry.name != "use"]
+            if section.use not in choices:
+                raise OptimError(f"optim.{role}.use is {section.use}, but must be one of {', '.join(choices)}")
+        check_limits(asdict(self), "optim.")
+
+    def sparse_roles(self) -> tuple[str, ...]:
+        """The roles whose tables must be given sparse gradients."""
+        return tuple(role for role in ROLES if getattr(self, role).use == "row_adam")
+
+    def arguments(self, role: str) -> dict[str, Any]:
+        """The keyword arguments of the role's optimizer."""
+        section = getattr(self, role)
+        settings = asdict(getattr(section, section.use))
+        if "beta1" in settings:
+            settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
+        return settings

@@ -1,0 +1,98 @@
+"""The covariance factors L = avg(GGᵀ) and R = avg(GᵀG) that SOAP and Shampoo share, and their eigenbases.
+
+Side 0 is a matrix's rows, with the factor L; side 1 is its columns, with R.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Group, State, zeros
+from .stacked import Stack, StackedOptimizer, matrix_shape
+from .symmetric import gram
+
+SIDES = ("left", "right")
+
+
+class FactoredOptimizer(StackedOptimizer):
+    """Keeps a factor for each preconditioned side, and a matrix derived from it that is refreshed now and then."""
+
+    # Refreshes that failed, after which the previous matrix stayed in use. A tensor once there has been a refresh.
+    failures: Any = 0
+
+    def factor_state(self, param: Tensor, group: Group, derived: str) -> State:
+        """A zero factor, and the identity as its `derived` matrix, for each side that is preconditioned."""
+        shape = matrix_shape(param)
+        sides = [side for side in (0, 1) if param.ndim >= 2 and shape[side] <= group["max_side"]]
+        if group.get("one_sided") and len(sides) == 2:
+            sides = [int(shape[1] <= shape[0])]  # a square matrix keeps its input side
+        state = {}
+        for side in sides:
+            factor = zeros(param, *param.shape[:-2], shape[side], shape[side])
+            state[f"{SIDES[side]}_factor"] = factor
+            state[f"{SIDES[side]}_{derived}"] = torch.diag_embed(factor.new_ones(factor.shape[:-1]))
+        return state
+
+    def accumulate(self, group: Group, stack: Stack, grad: Tensor) -> None:
+        beta = group["betas"][1] if group["factor_beta"] is None else group["factor_beta"]
+        for side, factor in by_side(stack.state, "factor").items():
+            factor.lerp_(gram(grad, side).to(factor.dtype), 1 - beta)
+
+    def due(self, group: Group, stack: Stack, step: int) -> list[dict[str, Tensor]]:
+        """Views of the state of the matrices that refresh on this step.
+
+        A staggered parameter's turn follows from its place in the group, whichever others have gradients.
+        """
+        every = group["refresh_every"]
+        if not group["stagger"]:
+            return [] if step % every else [stack.state]
+        turns = {id(param) for param in group["params"][step % every :: every]}
+        spans = [span for param, span in zip(stack.params, stack.spans, strict=True) if id(param) in turns]
+        return [{key: value[span] for key, value in stack.state.items()} for span in spans]
+
+    def checked(self, new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+        """`new` for the matrices where it is finite, else `old`; and which those are, as [matrices, 1, 1]."""
+        good = new.sum((1, 2), keepdim=True).isfinite()
+        self.failures = self.failures + (~good).sum()
+        return torch.where(good, new, old), good
+
+
+def by_side(state: Mapping[str, Tensor], kind: str) -> dict[int, Tensor]:
+    return {side: state[key] for side, name in enumerate(SIDES) if (key := f"{name}_{kind}") in state}
+
+
+def sandwich(x: Tensor, matrices: Mapping[int, Tensor], *, transpose: bool = False) -> Tensor:
+    """A X Bᵀ, or Aᵀ X B with `transpose`, where a side that is missing is the identity."""
+    if 0 in matrices:
+        x = torch.bmm(matrices[0].mT if transpose else matrices[0], x)
+    if 1 in matrices:
+        x = torch.bmm(x, matrices[1] if transpose else matrices[1].mT)
+    return x
+
+
+def normalized(factor: Tensor) -> Tensor:
+    """The factor over its largest entry, so that no solver meets a huge, tiny or non-finite number."""
+    top = factor.diagonal(dim1=1, dim2=2).amax(1).clamp_min(torch.finfo(factor.dtype).tiny)
+    return (factor / top[:, None, None]).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def eigen(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, largest first and up to a common scale, and eigenvectors as columns. NaN if the solver fails."""
+    shifted = normalized(factor)
+    shift = 8 * torch.finfo(factor.dtype).eps  # eigh can fail to converge on a matrix that is mostly exact zeros
+    shifted.diagonal(dim1=1, dim2=2).add_(shift)
+    try:
+        values, vectors = torch.linalg.eigh(shifted)
+    except torch.linalg.LinAlgError:
+        return torch.full_like(factor[:, 0], torch.nan), torch.full_like(factor, torch.nan)
+    return values.flip(1).sub_(shift).clamp_min_(0), vectors.flip(2)
+
+
+def power_step(factor: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """One step of orthogonal iteration. Returns the new basis, and which old column each new one comes from."""
+    image = torch.bmm(normalized(factor), basis)
+    order = (basis * image).sum(1).argsort(dim=1, descending=True, stable=True)
+    image.add_(basis, alpha=8 * torch.finfo(factor.dtype).eps)  # a direction that no gradient has had stays put
+    return torch.linalg.qr(image.take_along_dim(order[:, None, :], 2)).Q, order

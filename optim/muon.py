@@ -1,0 +1,88 @@
+"""Muon: momentum, orthogonalized."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .base import Group, State, zeros
+from .newton_schulz import orthogonalize
+from .stacked import Stack, StackedOptimizer
+
+
+def shape_factor(rows: int, columns: int) -> float:
+    """Gives a tall matrix's outputs the same root mean square as a square one's."""
+    return max(1.0, rows / columns) ** 0.5
+
+
+class Muon(StackedOptimizer):
+    """Jordan et al., https://github.com/KellerJordan/Muon. For W of m rows and n columns, with gradient G:
+
+        M ← μM + (1 − μ)G
+        U = polar((1 − μ)G + μM)        by Newton-Schulz; polar(M) without Nesterov
+        W ← (1 − ηλ)W − η √max(1, m/n) U
+
+    A 3-D parameter is a stack of independent matrices. `normuon` is https://arxiv.org/abs/2510.05491 and
+    `cautious` is https://arxiv.org/abs/2510.12402. The iterations run in `dtype`: by default bf16 on CUDA,
+    and elsewhere the precision of the state.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.02,
+        *,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        weight_decay: float = 0.0,
+        cautious: bool = False,
+        coefficients: str = "polar_express",
+        iterations: int = 5,
+        normuon: bool = False,
+        normuon_beta: float = 0.9,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "weight_decay": weight_decay,
+            "cautious": cautious,
+            "coefficients": coefficients,
+            "iterations": iterations,
+            "normuon": normuon,
+            "normuon_beta": normuon_beta,
+            "dtype": dtype,
+        }
+        super().__init__(params, defaults)
+
+    def initial_state(self, param: Tensor, group: Group) -> State:
+        state = {"step": 0, "momentum": zeros(param, *param.shape)}
+        if group["normuon"]:
+            *batch, rows, columns = param.shape
+            state["variance"] = zeros(param, *batch, *((rows, 1) if rows >= columns else (1, columns)))
+        return state
+
+    def update_stack(self, group: Group, stack: Stack) -> None:
+        stack.count_step()
+        grad, lr = stack.gradients(), float(group["lr"])
+        momentum = stack.state["momentum"].lerp_(grad, 1 - group["momentum"])
+        ahead = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+        dtype = group["dtype"] or (torch.bfloat16 if grad.is_cuda else stack.dtype)
+        update = orthogonalize(ahead, group["coefficients"], group["iterations"], dtype).to(stack.dtype)
+        if group["normuon"]:
+            _even_out(update, stack.state["variance"], group["normuon_beta"])
+        decay = lr * group["weight_decay"]
+        if decay and group["cautious"]:
+            for param, part in zip(stack.params, stack.split(update), strict=True):
+                param.addcmul_(param, (part * param).ge_(0), value=-decay)
+        else:
+            stack.decay(decay)
+        stack.descend(update, lr * shape_factor(*stack.shape))
+
+
+def _even_out(update: Tensor, variance: Tensor, beta: float) -> None:
+    """Divides each row (or column) by its running root mean square, and keeps each matrix's norm."""
+    power = update.square().mean(2 if variance.shape[2] == 1 else 1, keepdim=True)
+    scale = variance.lerp_(power, 1 - beta).clamp_min(1e-10).rsqrt_()
+    before, after = power.sum((1, 2), keepdim=True), (power * scale.square()).sum((1, 2), keepdim=True)
+    update.mul_(scale * (before / after.clamp_min_(1e-30)).sqrt_())

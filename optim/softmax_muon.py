@@ -1,0 +1,131 @@
+"""Softmax Muon: Muon for the unembedding, with the step measured by the KL divergence between predictions."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .base import Group, Optimizer, State, zeros
+from .limits import OptimError
+from .newton_schulz import inverse_root
+from .symmetric import gram
+
+
+class SoftmaxMuon(Optimizer):
+    """https://steepishdescent.com/2026/02/21/softmax-muon/. For W of n tokens by d, and X, Muon's look-ahead:
+
+        P = (1 − mix) (running mean of what `observe` was given) + mix / n
+        B = C diag(1/P) C X             C subtracts the mean over the vocabulary
+        K = Xᵀ B                        d × d, damped
+        W ← (1 − ηλ)W − η B K^(−½) / √d
+
+    D = B K^(−½) has DᵀHD = I for H = diag(P) − PPᵀ. So for an input of unit root mean square, a step changes the
+    prediction by a KL divergence of about η²/2, whatever n and d are.
+
+    With `process_group`, each rank holds the rows from its `first_row` on, and `observe` and `step` are collective.
+    """
+
+    process_group: dist.ProcessGroup | None = None
+    first_row = 0
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.045,
+        *,
+        momentum: float = 0.8,
+        nesterov: bool = True,
+        weight_decay: float = 0.0,
+        mix: float = 0.5,
+        probability_beta: float = 0.9,
+        damping: float = 1e-4,
+        iterations: int = 7,
+        dtype: torch.dtype | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        first_row: int = 0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "weight_decay": weight_decay,
+            "mix": mix,
+            "probability_beta": probability_beta,
+            "damping": damping,
+            "iterations": iterations,
+            "dtype": dtype,
+        }
+        super().__init__(params, defaults)
+        self.process_group, self.first_row = process_group, first_row
+
+    def initial_state(self, param: Tensor, group: Group) -> State:
+        return {
+            "vocabulary": 0,
+            "momentum": zeros(param, *param.shape),
+            "probabilities": zeros(param, len(param)),
+            "mass": zeros(param),  # the sum of `probabilities` over all ranks, which nears 1 as the mean fills
+        }
+
+    @torch.no_grad()
+    def observe(self, probabilities: Tensor) -> None:
+        """Adds a distribution over the vocabulary to P's running mean: mean predictions, or token counts.
+
+        It need not be normalized. Rows of the weight beyond its length are padding, and never move.
+        """
+        for group in self.param_groups:
+            for param in group["params"]:
+                too_long = self.process_group is None and probabilities.numel() > len(param)
+                if probabilities.ndim != 1 or not len(probabilities) or too_long:
+                    raise OptimError(
+                        f"observe takes a vector of 1 to {len(param)} probabilities, one for each token, "
+                        f"not a tensor of shape {tuple(probabilities.shape)}"
+                    )
+                state, weight = self.state_of(param, group), 1 - group["probability_beta"]
+                seen = self._summed(probabilities.to(state["mass"], copy=True))
+                seen /= seen.sum().clamp_min_(1e-30)
+                mine = seen[self.first_row :][: len(param)]
+                state["vocabulary"] = len(seen)
+                state["probabilities"][: len(mine)].lerp_(mine, weight)
+                state["mass"].lerp_(seen.sum(), weight)
+
+    def update(self, group: Group, params: list[Tensor]) -> None:
+        for param in params:
+            state = self.state_of(param, group)
+            if not state["vocabulary"]:
+                raise OptimError("SoftmaxMuon has no distribution yet: call observe(probabilities) before step()")
+            self._update(group, param, state)
+
+    def _update(self, group: Group, param: Tensor, state: State) -> None:
+        assert param.grad is not None
+        n, width, lr = state["vocabulary"], param.shape[1], float(group["lr"])
+        real = slice(max(0, n - self.first_row))
+        weight, momentum = param[real], state["momentum"][real]
+        grad = param.grad[real].to(momentum.dtype)
+        p = state["probabilities"][real] * ((1 - group["mix"]) / state["mass"].clamp_min(1e-30)) + group["mix"] / n
+        scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
+
+        momentum.lerp_(grad, 1 - group["momentum"])
+        y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
+        y.sub_(self._summed(y.sum(0)) / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
+        k = self._summed(gram(y[None], 1))
+        root = _damped_inverse_root(k, group["damping"], group["iterations"]).to(y.dtype)
+        y.mul_(scale)
+        y.sub_(self._summed(y.sum(0)) / n)  # B
+        if weight.dtype == y.dtype:
+            weight.addmm_(y, root, alpha=-lr / width**0.5, beta=1 - lr * group["weight_decay"])
+        else:
+            weight.mul_(1 - lr * group["weight_decay"]).add_(y @ root, alpha=-lr / width**0.5)
+
+    def _summed(self, tensor: Tensor) -> Tensor:
+        if self.process_group is not None:
+            dist.all_reduce(tensor, group=self.process_group)
+        return tensor
+
+
+def _damped_inverse_root(k: Tensor, damping: float, iterations: int) -> Tensor:
+    # Rounding leaves a singular K with slightly negative eigenvalues, on which the iteration would diverge.
+    diagonal = k.diagonal(dim1=1, dim2=2)
+    rounding = 4 * torch.finfo(k.dtype).eps * k.shape[1]
+    diagonal.add_(diagonal.mean() * max(damping, rounding))
+    # On CUDA a program may have switched fp32 products to TF32, which is too coarse for this.
+    return inverse_root(k.double() if k.is_cuda else k, iterations)[0]

@@ -1,5 +1,6 @@
 """How a user's mistake ends a command."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,11 @@ class UsageError(ValueError):
 
 @contextmanager
 def one_line_exit(*mistakes: type[Exception]) -> Iterator[None]:
-    """Turn any of `mistakes` into one line on stderr and exit status 2."""
+    """Turn any of `mistakes` into one line on stderr and exit status 2, and Ctrl-C into a quiet exit."""
     try:
         yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
     except mistakes as error:
         sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
         raise SystemExit(2) from None

@@ -61,7 +61,9 @@ class ModelConfig:
         for key in ("layers", "width", "head_dim", "mlp_ratio", "ngram_rows", "value_embeddings", "ngrams"):
             value, least = getattr(self, key), 0 if key in ("value_embeddings", "ngrams") else 1
             if value < least:
-                raise ModelError(f"model.{key} is {value}; it must be at least {least}, such as {getattr(type(self), key)}")
+                raise ModelError(
+                    f"model.{key} is {value}; it must be at least {least}, such as {getattr(type(self), key)}"
+                )
         if self.width > self.head_dim and self.width % self.head_dim:
             raise ModelError(
                 f"model.width={self.width} is not a multiple of model.head_dim={self.head_dim}; "
@@ -69,7 +71,9 @@ class ModelConfig:
             )
         key, size = ("width", self.width) if self.width < self.head_dim else ("head_dim", self.head_dim)
         if self.positions == "rotary" and size % 4:
-            raise ModelError(f"rotary needs a head size that is a multiple of 4; model.{key}={size + -size % 4} would work")
+            raise ModelError(
+                f"rotary needs a head size that is a multiple of 4; model.{key}={size + -size % 4} would work"
+            )
         if self.value_embeddings > self.layers:
             raise ModelError(
                 f"model.value_embeddings={self.value_embeddings} is more tables than layers; {self.layers} would work"

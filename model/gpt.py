@@ -1,13 +1,13 @@
 """The GPT. Weights are fp32; activations and matrix products use `dtype`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .attention import KVCache, Mask, attend, block_mask, dense_mask
-from .config import ModelConfig
+from .config import ModelConfig, ModelError
 from .kernels.cross_entropy import exponentiate, softcap
 from .loss import head_loss
 from .sampler import Candidates
@@ -215,13 +215,41 @@ class GPT(nn.Module):
         angles = self.angles[:, start : ids.size(1)]
         return self.trunk(*self.look_up(ids, start), angles, self.mask(ids, window, start), caches)
 
+    def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
+        x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
+        return head_loss(x, weight, bias, targets.flatten(), self.vocab_size, cap, self.exponentiate, candidates)
+
     def forward(self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None) -> Tensor:
         """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
-        x, head = self.features(ids, window).flatten(0, 1), self.head
-        cap = self.config.softcap
-        return head_loss(x, head.weight, head.bias, targets.flatten(), self.vocab_size, cap, self.exponentiate, candidates)
+        return self.loss(self.features(ids, window), targets, candidates)
+
+    def score(self, ids: Tensor, targets: Tensor, window: int = 0) -> Tensor:
+        """The same over the whole vocabulary, with no gradient."""
+        x = self.features(ids, window).detach()  # as in training, so that its compiled graph serves here too
+        with torch.no_grad():
+            return self.loss(x, targets, None)
 
     def logits(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
         """[rows, time, vocabulary], for sampling and inspection. Training never forms these."""
         z = self.head(self.features(ids, window, caches))[..., : self.vocab_size]
         return softcap(z.float(), self.config.softcap)[0]
+
+    def accelerate(self, compile: bool) -> None:
+        if compile:
+            self.trunk = torch.compile(self.trunk, dynamic=False)  # type: ignore[method-assign]
+            self.exponentiate = torch.compile(exponentiate, dynamic=False)
+
+    def bytes_per_token(self) -> int:
+        """A generous estimate of the activations that one token keeps for the backward pass."""
+        config = self.config
+        tables = 2 + config.ngrams + config.value_embeddings
+        return config.width * (config.layers * (14 + 3 * config.mlp_ratio) * self.dtype.itemsize + 8 * tables + 32)
+
+    def is_finite(self) -> bool:
+        return all(p.detach().sum().isfinite() for p in self.parameters())
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ModelError(f"the weights do not fit the config: {str(error).splitlines()[1].strip()}") from None

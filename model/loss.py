@@ -89,7 +89,9 @@ def head_loss(
     if bias is not None:  # one more input channel, always 1, padded to keep the products aligned
         x = F.pad(F.pad(x, (0, 1), value=1.0), (0, 7))
         weight = F.pad(torch.cat([weight, bias[:, None]], dim=1), (0, 7))
-    ids, offsets = (None, weight.new_zeros(vocab_size)) if candidates is None else (candidates.ids, -candidates.log_chance)
+    ids, offsets = (
+        (None, weight.new_zeros(vocab_size)) if candidates is None else (candidates.ids, -candidates.log_chance)
+    )
     offsets = F.pad(offsets, (0, len(weight) - vocab_size), value=-torch.inf)
     differentiate = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     return HeadLoss.apply(x, weight, targets, offsets, ids, cap, exponentiate, differentiate)

@@ -1,9 +1,17 @@
-"""The `speedrun` command line. Each command is a module here with `arguments(parser)` and `run(args)`."""
+"""Train a GPT to a target validation loss, change something, and see which run gets there sooner."""
 
-import argparse
-import importlib
 import sys
-from collections.abc import Mapping, Sequence
 
+from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES
+from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.harness.errors import one_line_exit
+
+
+def main() -> None:
+    with one_line_exit(*MISTAKES):
+        dispatch(scripts, "speedrun", __doc__, sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

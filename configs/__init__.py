@@ -1,0 +1,1 @@
+"""The config schema and the recipes."""

@@ -1,0 +1,49 @@
+"""The whole config: each library's settings under one key, and how a command line becomes one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gpt_speedrun.data.config import DataConfig, DataError
+from gpt_speedrun.harness.config import RunConfig, TrainConfig, WandbConfig
+from gpt_speedrun.harness.config_files import build, find_config, read_config, read_overrides
+from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.model.config import ModelConfig, ModelError
+from gpt_speedrun.optim.config import OptimConfig, OptimError
+
+RECIPES = Path(__file__).parent
+DEFAULT_RECIPE = "quickstart"
+# What ends a command with one line and status 2. OSError covers a missing permission and a full disk.
+MISTAKES = (UsageError, DataError, ModelError, OptimError, OSError)
+
+
+@dataclass
+class Config:
+    # Decides the initial weights, the order of the data and every other random choice.
+    seed: int = 0
+    run: RunConfig = field(default_factory=RunConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def check(self) -> None:
+        if not 0 <= self.seed < 2**32:
+            raise UsageError(f"seed is {self.seed}; it must be from 0 to {2**32 - 1}")
+        for section in (self.data, self.model, self.train, self.optim):
+            section.check()
+
+
+def load(arguments: Sequence[str]) -> Config:
+    """The config for `[CONFIG] [key=value ...]`, where CONFIG is a YAML file, a recipe's name or a run folder."""
+    name, overrides = DEFAULT_RECIPE, arguments
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
+        name, overrides = arguments[0], arguments[1:]
+    if (saved := Path(name) / "config.yaml").is_file():
+        values = read_config(saved, RECIPES) | {"run.dir": name}
+    else:
+        values = read_config(find_config(name, RECIPES), RECIPES)
+    config = build(Config, values | read_overrides(overrides, Config))
+    config.check()
+    return replace(config, data=config.data.absolute())

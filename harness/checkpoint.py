@@ -1,0 +1,96 @@
+"""Checkpoints: one safetensors file for each saved step, with a checksum over all that it holds.
+
+Weights are keyed `model/<parameter>` and optimizer state `optim/<parameter>/<name>`, whatever the number of ranks.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .errors import UsageError
+from .files import replacing
+
+FORMAT = 1
+
+
+class DamagedCheckpoint(UsageError):
+    """A checkpoint that is cut short, or differs from what was saved."""
+
+
+@dataclass
+class Checkpoint:
+    step: int  # steps done
+    train_seconds: float
+    model: dict[str, Tensor]
+    optim: dict[str, Tensor]
+
+
+def checksum(facts: str, tensors: Mapping[str, Tensor]) -> str:
+    crc = zlib.crc32(facts.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
+    return str(crc)
+
+
+def saved_steps(run: Path) -> dict[int, Path]:
+    """A run's checkpoint files by step, newest first."""
+    named = ((re.fullmatch(r"step_(\d+)\.safetensors", path.name), path) for path in run.glob("checkpoints/*"))
+    return dict(sorted(((int(match[1]), path) for match, path in named if match), reverse=True))
+
+
+def save(run: Path, checkpoint: Checkpoint, keep: int) -> None:
+    """Write `checkpoint`, and only then delete all but the newest `keep`."""
+    parts = {"model": checkpoint.model, "optim": checkpoint.optim}
+    tensors = {f"{part}/{name}": t.detach().cpu().contiguous() for part in parts for name, t in parts[part].items()}
+    facts = json.dumps({"format": FORMAT, "step": checkpoint.step, "train_seconds": checkpoint.train_seconds})
+    path = run / "checkpoints" / f"step_{checkpoint.step:06}.safetensors"
+    path.parent.mkdir(exist_ok=True)
+    try:
+        with replacing(path) as partial:
+            save_file(tensors, partial, {"checkpoint": facts, "crc32": checksum(facts, tensors)})
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"could not write {path} ({error}); earlier checkpoints are whole") from None
+    for old in [file for step, file in saved_steps(run).items() if step <= checkpoint.step][keep:]:
+        old.unlink()
+
+
+def read(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            facts = json.loads(metadata["checkpoint"])
+            version, step, seconds = int(facts["format"]), int(facts["step"]), float(facts["train_seconds"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedCheckpoint(f"{path} is cut short or is not a checkpoint ({error})") from None
+    if version > FORMAT:
+        raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade gpt-speedrun")
+    if metadata.get("crc32") != checksum(metadata["checkpoint"], tensors):
+        raise DamagedCheckpoint(f"{path} does not match its checksum")
+    model, optim = (
+        {name.removeprefix(part): t for name, t in tensors.items() if name.startswith(part)}
+        for part in ("model/", "optim/")
+    )
+    return Checkpoint(step, seconds, model, optim)
+
+
+def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
+    """The newest whole checkpoint of a run, or None if it has saved none."""
+    paths = list(saved_steps(run).values())
+    for path in paths:
+        try:
+            return read(path)
+        except DamagedCheckpoint as error:
+            if path == paths[-1]:
+                raise UsageError(f"{error}, and there is no earlier one; delete it to start the run again") from None
+            say(f"warning: {error}; trying the one before")
+    return None

@@ -1,0 +1,79 @@
+"""The settings of a run: its length and batches, where it is recorded, and wandb."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .errors import UsageError
+
+
+@dataclass
+class RunConfig:
+    # The run folder. null makes a new one under logs/. An unfinished run there is resumed.
+    dir: str | None = None
+
+
+@dataclass
+class TrainConfig:
+    # Optimizer steps. Every schedule is a fraction of this.
+    steps: int = 500
+    # Tokens in a row: the model's context.
+    seq_len: int = 128
+    # Tokens in a step, over all ranks. A multiple of seq_len.
+    batch_tokens: int = 4096
+    # The most tokens that one rank takes in one forward pass. null fits it to the device. It changes only rounding.
+    micro_tokens: int | None = None
+    # Multiples of batch_tokens, each for an equal part of the run. Learning rates scale by their square root.
+    batch_ramp: list[float] = field(default_factory=lambda: [1.0])
+    # Attention windows in tokens, each for an equal part of the run; 0 is the whole row.
+    windows: list[int] = field(default_factory=lambda: [0])
+    # Sizes of the sampled softmax, each for an equal part of the run; 0 is the whole vocabulary, as in validation.
+    candidates: list[int] = field(default_factory=lambda: [0])
+    # The validation loss to reach. The run always takes all its steps.
+    target_loss: float | None = None
+    # Steps between validations. null is a tenth of the run; 0 validates only at the start and the end.
+    val_every: int | None = None
+    # Steps between checkpoints. null saves every five minutes; 0 saves only at the end or on an interrupt.
+    save_every: int | None = None
+    # How many of the newest checkpoints stay on disk.
+    keep_checkpoints: int = 2
+    # Steps between records of the training loss. null is 1 on a CPU and 10 on a GPU, where each costs a sync.
+    log_every: int | None = None
+    # Use torch.compile. auto does when the machine has the compiler that it needs.
+    compile: Literal["auto"] | bool = "auto"
+    # The dtype of activations and matrix products. auto is bf16 where the hardware has it. Weights are always fp32.
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    # Give up kernels that add in no fixed order, so that a rerun or a resumed run is bit-identical.
+    deterministic: bool = False
+    # Run every shape once before the clock starts, then undo it, so that compiling is not timed.
+    warm_up: bool = True
+
+    def check(self) -> None:
+        least = {"steps": 1, "seq_len": 1, "batch_tokens": 1, "keep_checkpoints": 1, "log_every": 1}
+        least |= {"micro_tokens": self.seq_len, "val_every": 0, "save_every": 0}
+        for key, bound in least.items():
+            if (value := getattr(self, key)) is not None and value < bound:
+                raise UsageError(f"train.{key} is {value}; it must be at least {bound}")
+        if self.batch_tokens % self.seq_len:
+            raise UsageError(
+                f"train.batch_tokens={self.batch_tokens} cannot be split into rows of train.seq_len={self.seq_len}; "
+                f"train.batch_tokens={self.batch_tokens + -self.batch_tokens % self.seq_len} would work"
+            )
+        if not self.batch_ramp or min(self.batch_ramp) <= 0:
+            raise UsageError(f"train.batch_ramp is {self.batch_ramp}; it needs positive multiples, such as [1,2]")
+        for key in ("windows", "candidates"):
+            if not (sizes := getattr(self, key)) or min(sizes) < 0:
+                raise UsageError(f"train.{key} is {sizes}; it needs sizes of 0 (no limit) or more, such as [0]")
+        if self.target_loss is not None and self.target_loss <= 0:
+            raise UsageError(f"train.target_loss is {self.target_loss}; it must be positive, such as 3.28, or null")
+
+
+@dataclass
+class WandbConfig:
+    # auto is online if you are logged in, and offline otherwise. Offline runs are kept in the run folder.
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    # The wandb project.
+    project: str = "gpt-speedrun"
+    # The team that owns the project. null is your default.
+    entity: str | None = None
+    # Runs with one group are shown together.
+    group: str | None = None

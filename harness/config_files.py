@@ -1,0 +1,155 @@
+"""Builds a typed config from YAML files with `extends:` and from `key=value` overrides.
+
+Values are data. `${...}` is never expanded, so a config from someone else cannot read the environment.
+"""
+
+import dataclasses
+import difflib
+import io
+import math
+import re
+import typing
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .errors import UsageError
+
+T = TypeVar("T")
+MAX_CONFIG_BYTES = 2**20
+KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    type(None): "null",
+    list[int]: "a list of whole numbers such as [1,2]",
+    list[float]: "a list of numbers such as [1,2]",
+    list[str]: "a list such as [a,b]",
+}
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def settings(config: Any) -> dict[str, Any]:
+    """Every value of a config dataclass, by dotted key."""
+    return flatten(dataclasses.asdict(config))
+
+
+def key_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, kind in typing.get_type_hints(schema).items():
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            yield from key_types(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind
+
+
+def describe(kind: Any) -> str:
+    if kind in KINDS:
+        return KINDS[kind]
+    return " or ".join(map(str if typing.get_origin(kind) is Literal else describe, typing.get_args(kind)))
+
+
+def find_config(name: str, recipes: Path, beside: Path = Path()) -> Path:
+    """The file that `name` means: a path relative to `beside`, or else a recipe."""
+    for path in (beside / Path(name).expanduser(), recipes / f"{name}.yaml", recipes / name):
+        if path.is_file():
+            return path
+    known = sorted(path.relative_to(recipes).with_suffix("").as_posix() for path in recipes.rglob("*.yaml"))
+    raise UsageError(f"{name} is not a config file, a run folder or a recipe; the recipes are {', '.join(known)}")
+
+
+def read_config(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dict[str, Any]:
+    """The settings in a YAML file and in those it extends, by dotted key."""
+    if path.resolve() in children:
+        raise UsageError(f"{path} extends itself; remove one `extends:` from the circle")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise UsageError(f"{path} is over {MAX_CONFIG_BYTES} bytes, too large for a config; text goes in data.source")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+            raise UsageError(f"{path} is not a config; it needs lines of `key: value`")
+        values = flatten(typing.cast(dict, OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=False)))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}, is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise UsageError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    inherited = read_config(find_config(str(parent), recipes, path.parent), recipes, [*children, path.resolve()])
+    return inherited | values
+
+
+def read_overrides(overrides: Sequence[str], schema: type) -> dict[str, Any]:
+    """`key=value` arguments by dotted key. Values are YAML, except that text keys take theirs as typed."""
+    kinds, values = dict(key_types(schema)), {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UsageError(f"{override} is not a setting; write key=value, such as train.steps=100")
+        options = typing.get_args(kinds.get(key)) or (kinds.get(key),)
+        is_list = list[str] in options and text.startswith("[") and text.endswith("]")
+        if str in options and text != "null" and not is_list:
+            values[key] = text
+            continue
+        try:
+            values |= flatten(
+                {key: typing.cast(dict, OmegaConf.to_container(OmegaConf.from_dotlist([f"v={text}"])))["v"]}
+            )
+        except (yaml.YAMLError, OmegaConfBaseException):
+            values[key] = text  # `build` says what the key takes
+    return values
+
+
+def literal(value: Any) -> Any:
+    """`value` as omegaconf must be given it to keep it unchanged; 1e3 also counts as a whole number."""
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def build(schema: type[T], values: Mapping[str, Any]) -> T:
+    """The schema's defaults with `values` set, each checked against its type."""
+    kinds, config = dict(key_types(schema)), OmegaConf.structured(schema)
+    for key, value in values.items():
+        if key not in kinds:
+            if inner := [known for known in kinds if known.startswith(f"{key}.")]:
+                if value is None:  # a heading whose lines are all commented out
+                    continue
+                raise UsageError(f"{key} is a section, not a setting; did you mean {inner[0]}?")
+            namesakes = [known for known in kinds if known.endswith("." + key.rpartition(".")[2])]
+            raise UsageError(
+                f"unknown key {key}; did you mean {difflib.get_close_matches(key, namesakes or kinds, 1, 0)[0]}?"
+            )
+        if kinds[key] in (list[int], list[float]) and not isinstance(value, list):
+            value = [value]
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about conversions such as 1 to 1.0, which are wanted
+                OmegaConf.update(config, key, literal(value), merge=False)
+            stored = OmegaConf.select(config, key, throw_on_missing=True)
+            items = list(stored) if OmegaConf.is_list(stored) else [stored]
+            if any(isinstance(item, float) and not math.isfinite(item) for item in items):
+                raise ValueError(value)
+        except (OmegaConfBaseException, ValueError):
+            raise UsageError(f"{key} is {value!r}; it must be {describe(kinds[key])}") from None
+    return typing.cast(T, OmegaConf.to_object(config))
+
+
+def to_yaml(config: Any) -> str:
+    return OmegaConf.to_yaml(dataclasses.asdict(config))

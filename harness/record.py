@@ -1,0 +1,97 @@
+"""Where a run's metrics go: the run folder, the terminal and wandb."""
+
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .clock import process_seconds
+from .config import TrainConfig, WandbConfig
+from .progress import Progress, say
+from .run_folder import RunFolder
+from .summary import outcome, verdict
+from .tracker import Tracker
+
+
+class NoRecord:
+    """What every rank but the first has."""
+
+    def note(self, lines: Iterable[str]) -> None: ...
+
+    def log(self, row: dict[str, Any]) -> None: ...
+
+    def summarise(self, status: str = "interrupted") -> None: ...
+
+    def finish(self, status: str, **facts: Any) -> None: ...
+
+
+class Record(NoRecord):
+    """Rank 0's record of a run that goes on from step `resumed`, or starts if that is None.
+
+    `facts` go into the summary as they are. Until the run ends, its status there is `interrupted`, which is then
+    the truth if the process is killed.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        train: TrainConfig,
+        wandb: WandbConfig,
+        settings: Mapping[str, Any],
+        config_yaml: str,
+        source: str,
+        facts: Mapping[str, Any],
+        resumed: int | None,
+    ) -> None:
+        previous = folder.previous or {}
+        self.folder, self.train = folder, train
+        self.facts = {"id": previous.get("id", secrets.token_hex(8)), **facts}
+        self.earlier_seconds = previous.get("wall_seconds", 0.0)
+        self.rows: list[dict[str, Any]] = []
+        self.noted: set[str] = set()
+        if not previous:
+            self.summarise()  # first, because the summary is what marks the folder as a run's
+        rule = "=" * 100
+        self.rows = folder.begin(config_yaml, f"{source}{rule}\n{config_yaml}{json.dumps(facts)}\n{rule}\n", resumed)
+        self.tracker = Tracker(wandb, folder.path, self.facts["id"], settings, say)
+        self.progress = Progress(resumed or 0, train.steps)
+
+    def note(self, lines: Iterable[str]) -> None:
+        """Show and log each of `lines` that is new."""
+        for line in lines:
+            if line not in self.noted:
+                self.noted.add(line)
+                self.folder.log.write(f"{line}\n")
+                say(line)
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        self.folder.metrics.write(json.dumps(row) + "\n")
+        line = None
+        if "val_loss" in row:
+            step, milliseconds = row["step"], 1000 * row["train_seconds"]
+            line = (
+                f"step:{step}/{self.train.steps} val_loss:{row['val_loss']:.4f} "
+                f"train_time:{milliseconds:.0f}ms step_avg:{milliseconds / max(step, 1):.2f}ms"
+            )
+            self.folder.log.write(f"{line}\n")
+        self.progress.show(row, line)
+        self.tracker.log(row)
+
+    def summarise(self, status: str = "interrupted") -> None:
+        """Put the record so far on disk."""
+        if self.rows:
+            self.folder.sync()
+        self.summary = outcome(self.rows, status, self.train.target_loss)
+        self.summary["wall_seconds"] = round(self.earlier_seconds + process_seconds(), 2)
+        self.summary |= self.facts
+        self.folder.write_summary(self.summary)
+
+    def finish(self, status: str, **facts: Any) -> None:
+        self.progress.close()
+        self.facts |= facts
+        self.summarise(status)
+        self.tracker.finish(self.summary)
+        self.summarise(status)  # again, now that `wall_seconds` is whole
+        self.folder.close()
+        say(verdict(self.summary, self.folder.path))

@@ -1,0 +1,61 @@
+"""How a run ended, in figures and in words."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def outcome(rows: Sequence[Mapping[str, Any]], status: str, target: float | None) -> dict[str, Any]:
+    """The summary's figures. Only a finished run whose final loss is at or under the target has met it."""
+    last = rows[-1] if rows else {"step": 0, "tokens": 0, "train_seconds": 0.0}
+    validations = [row for row in rows if "val_loss" in row]
+    val_loss = validations[-1]["val_loss"] if validations and status != "diverged" else None
+    crossing: Mapping[str, Any] = {}
+    if status == "finished" and target is not None and val_loss is not None and val_loss <= target:
+        crossing = next(row for row in validations if row["val_loss"] <= target)
+    return {
+        "status": status,
+        "steps": last["step"],
+        "tokens": last["tokens"],
+        "val_loss": val_loss,
+        "train_seconds": last["train_seconds"],
+        "tokens_per_second": last["tokens"] / last["train_seconds"] if last["train_seconds"] else None,
+        "target_loss": target,
+        "steps_to_target": crossing.get("step"),
+        "seconds_to_target": crossing.get("train_seconds"),
+    }
+
+
+def launch_command() -> str:
+    """The start of the command that launched this process."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        nodes = os.environ.get("GROUP_WORLD_SIZE", "1")
+        rendezvous = "" if nodes == "1" else f" --nnodes {nodes} <your rendezvous options>"
+        return f"torchrun --nproc_per_node {os.environ['LOCAL_WORLD_SIZE']}{rendezvous} {shlex.quote(sys.argv[0])}"
+    if sys.argv[0].endswith("train_gpt.py"):
+        return shlex.join([sys.executable, sys.argv[0]])
+    return f"{shlex.quote(os.environ.get('SPEEDRUN_COMMAND', 'speedrun'))} train"
+
+
+def verdict(summary: Mapping[str, Any], folder: Path) -> str:
+    """How a run ended, and where it is."""
+    steps, target, place = summary["steps"], summary["target_loss"], shlex.quote(str(folder))
+    if summary["status"] == "diverged":
+        return (
+            f"Diverged at step {steps}: the loss is no longer finite. Try a lower learning rate.\nRun folder: {place}"
+        )
+    if summary["status"] == "interrupted":
+        return f"Interrupted and saved at step {steps}. To resume:\n  {launch_command()} {place}"
+    loss, seconds = summary["val_loss"], summary["train_seconds"]
+    end = f"validation loss {loss:.4f} after {steps} steps and {seconds:.1f} s of training"
+    if target is None:
+        text = f"Finished, with no target set: {end}."
+    elif summary["steps_to_target"] is None:
+        text = f"Missed the target of {target:g}: {end}."
+    else:
+        first = f"step {summary['steps_to_target']}, {summary['seconds_to_target']:.1f} s"
+        text = f"Met the target of {target:g} at {first}; {end}."
+    return f"{text}\nRun folder: {place}"

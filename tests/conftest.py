@@ -1,0 +1,19 @@
+"""Settings shared by all tests: seeded property tests, one thread each, and nothing left in the user's folders."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("quick")
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+os.environ["WANDB_MODE"] = "disabled"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPEEDRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,249 @@
+"""Train a GPT to a target validation loss. The whole run is here, top to bottom.
+
+    python train_gpt.py [CONFIG] [key=value ...]            a CPU or one GPU
+    torchrun --nproc_per_node 8 train_gpt.py fineweb        one node
+    torchrun --nnodes 2 --nproc_per_node 8 --rdzv_backend c10d --rdzv_endpoint HOST train_gpt.py fineweb
+
+CONFIG is a YAML file, a recipe in configs/, or a run folder to resume.
+"""
+
+import math
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from gpt_speedrun.configs.schema import MISTAKES, Config, load
+from gpt_speedrun.data import Corpus, open_corpus
+from gpt_speedrun.harness import checkpoint, device, memory
+from gpt_speedrun.harness.clock import Clock
+from gpt_speedrun.harness.config import RunConfig
+from gpt_speedrun.harness.config_files import settings, to_yaml
+from gpt_speedrun.harness.errors import one_line_exit
+from gpt_speedrun.harness.interrupts import Interrupts
+from gpt_speedrun.harness.plan import Plan, micro_batches, split
+from gpt_speedrun.harness.progress import say
+from gpt_speedrun.harness.ranks import Ranks
+from gpt_speedrun.harness.record import NoRecord, Record
+from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing
+from gpt_speedrun.harness.summary import verdict
+from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.model.sampler import CandidateSampler
+from gpt_speedrun.optim import Router
+
+SAMPLER_TOKENS = 2**18  # training tokens counted to set the sampled softmax's chances
+SAVE_SECONDS = 300  # between checkpoints, unless train.save_every is set
+
+
+class Parts(NamedTuple):
+    """What a step works with."""
+
+    config: Config
+    ranks: Ranks
+    plan: Plan
+    corpus: Corpus
+    model: GPT
+    router: Router
+    micro_rows: int
+
+
+def build(config: Config, ranks: Ranks, plan: Plan, corpus: Corpus) -> Parts:
+    """The model and its optimizers."""
+    dtype = device.choose_dtype(config.train, ranks.device)
+    compiled = device.choose_compile(config.train, ranks.device, say)
+    with ranks.device:
+        model = GPT(config.model, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
+    model.initialise(config.seed)
+    model.accelerate(compiled)
+    router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype, compile=compiled)
+    weight_bytes = sum(p.nbytes for p in model.parameters())
+    micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
+    return Parts(config, ranks, plan, corpus, model, router, micro_rows)
+
+
+def count_samplers(parts: Parts) -> dict[int, CandidateSampler]:
+    """A sampler for each size of sampled softmax in the plan, from the token counts of the first training rows."""
+    config, sizes = parts.config, {stage.candidates for stage in parts.plan.stages} - {0}
+    if not sizes:
+        return {}
+    rows = parts.corpus.train_rows(0, -(-SAMPLER_TOKENS // config.train.seq_len), config.seed)
+    counts = np.bincount(rows.ravel(), minlength=config.data.vocab_size)
+    return {size: CandidateSampler(counts, size, config.seed, parts.ranks.device) for size in sizes}
+
+
+def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -> Tensor:
+    """Take step number `step`, counted from 0. Returns this rank's share of its mean loss, still on the device."""
+    config, ranks, plan, corpus, model, router, micro_rows = parts
+    stage = plan.stage(step)
+    loss = torch.zeros((), device=ranks.device)
+    for rows in micro_batches(plan.rows(step), ranks.rank, ranks.size, micro_rows):
+        with record_function("data"):
+            tokens = corpus.train_rows(rows.start, len(rows), config.seed)  # [rows, seq_len + 1]
+            batch = device.send(tokens, ranks.device)
+            candidates = samplers[stage.candidates].draw(step) if stage.candidates else None
+            # Softmax Muon's P: what the model predicts, on average, is how often each token comes.
+            router.observe(device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device))
+        with record_function("forward"):
+            # Divided by the whole step's tokens, so gradients simply add up over micro-batches and ranks.
+            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates) / (stage.rows * config.train.seq_len)
+        with record_function("backward"):
+            share.backward()
+        loss += share.detach()
+    router.step(step, config.train.steps, stage.lr_scale)
+    return loss
+
+
+def validate(parts: Parts, step: int) -> float:
+    """The exact mean cross-entropy of the validation targets, over the whole vocabulary."""
+    _, ranks, plan, corpus, model, _, micro_rows = parts
+    stage, (inputs, targets) = plan.stage(step), corpus.val_rows()
+    # Passes have a shape that training compiles too. The last is filled up with targets that are not scored.
+    size = len(micro_batches(range(stage.rows), ranks.rank, ranks.size, micro_rows)[0])
+    share = split(range(len(inputs)), ranks.size)[ranks.rank]
+    total = torch.zeros((), dtype=torch.float64, device=ranks.device)
+    for rows in (share[i : i + size] for i in range(0, len(share), size)):
+        filler = ((0, size - len(rows)), (0, 0))
+        x, y = np.pad(inputs[rows], filler), np.pad(targets[rows], filler, constant_values=-1)
+        total += model.score(device.send(x, ranks.device), device.send(y, ranks.device), stage.window)
+    return ranks.sum(total).item() / corpus.val_tokens
+
+
+def warm_up(parts: Parts) -> None:
+    """Take steps of every shape that the run has, so that nothing compiles on the clock. Then undo them."""
+    samplers = count_samplers(parts)
+    for step in [0] * parts.router.warmup_steps + [stage.start for stage in parts.plan.stages[1:]]:
+        train_step(parts, samplers, step)
+    parts.model.initialise(parts.config.seed)
+    parts.router.reset()
+
+
+def timed_loop(parts: Parts, record: NoRecord, folder: Path, done: int, seconds: float) -> tuple[str, int]:
+    """Train on from `done` steps and `seconds` on the clock. Returns how the run ended, and its exit status."""
+    config, ranks, plan, _, model, router, _ = parts
+    steps, save_every = config.train.steps, config.train.save_every
+    log_every = config.train.log_every or (1 if ranks.device.type == "cpu" else 10)
+
+    with Interrupts() as interrupts, device.short_collections():
+        clock, last_save = Clock(ranks.synchronize, seconds), time.monotonic()
+        samplers, losses = count_samplers(parts), []
+        for step in range(done, steps):
+            losses.append(train_step(parts, samplers, step))
+            done = step + 1
+
+            late = save_every is None and time.monotonic() - last_save > SAVE_SECONDS
+            stop, overdue = ranks.max(interrupts.received, late)  # so that all ranks act on the same step
+            saving = bool(stop or overdue) or plan.due(done, save_every or 0)
+            if not (saving or plan.validates(done) or plan.due(done, log_every)):
+                continue  # without having waited for the device
+
+            recent, losses = ranks.sum(torch.stack(losses)).tolist(), []
+            row: dict[str, Any] = {"step": done, "train_seconds": clock.read(), "tokens": plan.tokens(done)}
+            finite = [math.isfinite(loss) for loss in recent]
+            if not all(finite):
+                first = done - len(recent) + finite.index(False) + 1
+                record.log(row | {"step": first, "tokens": plan.tokens(first), "train_loss": None})
+                return "diverged", 1
+            row["train_loss"] = recent[-1]
+            if plan.validates(done) or saving:
+                with clock.paused():
+                    if plan.validates(done):
+                        row["val_loss"] = validate(parts, step)
+                    sound = math.isfinite(row.get("val_loss", 0)) and (not saving or model.is_finite())
+                if not sound:
+                    record.log({key: row[key] for key in row if key != "val_loss"})
+                    return "diverged", 1
+            record.log(row)
+            if saving:
+                with clock.paused():
+                    record.note(router.notices())
+                    record.summarise()
+                    state = checkpoint.Checkpoint(done, row["train_seconds"], model.state_dict(), router.state_dict())
+                    ranks.on_first(partial(checkpoint.save, folder, state, config.train.keep_checkpoints))
+                    del state
+                    last_save = time.monotonic()
+            if stop and done < steps:
+                return "interrupted", 128 + stop
+    return "finished", 0
+
+
+def claim(path: Path, config: Config, fingerprints: dict[str, str]) -> RunFolder:
+    """Take the run folder, which must be new or hold this very run."""
+    folder = RunFolder(path)
+    if (path / CONFIG).exists():
+        folder.refuse_other_run(settings(load([str(path)])), settings(config))
+    folder.refuse_other_data(fingerprints)
+    return folder
+
+
+def train(config: Config) -> int:
+    """Carry out the run that `config` describes, or what is left of it. Returns the process's exit status."""
+    device.tune_process(config.train)
+    ranks = Ranks.from_environment()
+    plan = Plan(config.train, config.data.vocab_size, ranks.size)
+    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)
+    fingerprints = {"train_fingerprint": corpus.train_fingerprint, "val_fingerprint": corpus.val_fingerprint}
+
+    with ranks.connected(), memory.out_of_memory_advice():
+        parts = build(config, ranks, plan, corpus)
+        model, router = parts.model, parts.router
+
+        path = ranks.share(Path(config.run.dir or new_folder_name()).expanduser())
+        folder = ranks.on_first(lambda: claim(path, config, fingerprints))
+        previous = ranks.share(folder.previous if folder else None)
+        if previous and previous["status"] != "interrupted":
+            say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
+            return int(previous["status"] == "diverged")
+        saved = ranks.share(ranks.on_first(lambda: checkpoint.read_latest(path, say)))
+
+        facts = {
+            "world_size": ranks.size,
+            "routes": router.routes,
+            "parameters": sum(p.numel() for p in model.parameters()),
+            "precision": str(model.dtype).removeprefix("torch."),
+            "val_tokens": corpus.val_tokens,
+            **fingerprints,
+            "hardware": device.describe(ranks.device),
+            "versions": device.versions(),
+        }
+        record = NoRecord()
+        if folder:
+            config_yaml, source = to_yaml(replace(config, run=RunConfig())), source_listing(Path(__file__).parent)
+            record = Record(
+                folder, config.train, config.wandb, settings(config), config_yaml, source, facts, saved and saved.step
+            )
+        record.note(
+            [f"{ranks.size} × {facts['hardware']['device']}, {facts['precision']}, into {path}", router.table()]
+        )
+
+        started = time.perf_counter()
+        if config.train.warm_up:
+            warm_up(parts)
+        warm_up_seconds = round(time.perf_counter() - started, 2)
+
+        done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
+        if saved:
+            model.load_weights(saved.model)
+            router.load_state_dict(saved.optim)
+            record.note([f"resuming from step {done}"])
+            del saved
+        else:
+            record.log({"step": 0, "train_seconds": 0.0, "tokens": 0, "val_loss": validate(parts, 0)})
+
+        status, exit_status = timed_loop(parts, record, path, done, seconds)
+        record.finish(status, warm_up_seconds=warm_up_seconds, peak_memory_bytes=memory.peak_bytes(ranks.device))
+    return exit_status
+
+
+if __name__ == "__main__":
+    with one_line_exit(*MISTAKES):
+        if {"-h", "--help"} & set(sys.argv):
+            print(__doc__)
+        else:
+            sys.exit(train(load(sys.argv[1:])))

@@ -1,10 +1,11 @@
 """Tokenize a stream of text on every core, to the same ids as tiktoken but several times as fast.
 
 Text repeats its words. Each batch is cut at places where GPT-2's pattern always ends a token, tiktoken encodes
-each distinct piece once, and the ids are gathered back into order. Every step is one call that releases the GIL.
+each distinct piece once, and the ids are gathered back into order. The heavy steps release the GIL.
 """
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,8 @@ from .tokenizer import BYTE_ORDER, MARKER, Tokenizer
 SEPARATOR = b"\xff"  # stands before each document in a stream of UTF-8, where this byte cannot otherwise occur
 BATCH_BYTES = 1 << 22
 MAX_THREADS = 8  # more would only wait for the one thread that reads
+# Text up to the last place where a document begins, or where a word or number meets whitespace or punctuation.
+_UP_TO_LAST_CUT = re.compile(r".*(?:[^\W_](?=[\s!-/:-@、。，])|.(?=\udcff))", re.DOTALL)
 
 
 def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -27,7 +30,7 @@ def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.nd
         yield from (table[np.frombuffer(batch, np.uint8)] for batch in _batches(text))
         return
     tokenizer.encode("")  # load it once, before the threads share it
-    threads = min(MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS)
+    threads = min(MAX_THREADS, usable_cores())
     pending: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(text):
@@ -37,26 +40,29 @@ def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.nd
         yield from (job.result() for job in pending)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _batches(text: Iterable[bytes]) -> Iterator[bytearray]:
     held = bytearray()
     for part in text:
-        held += part
-        if len(held) >= BATCH_BYTES:
-            batch, cut = held, _last_cut(held)
-            held = batch[cut:]
-            del batch[cut:]
-            yield batch
+        for start in range(0, len(part), BATCH_BYTES):
+            held += part[start : start + BATCH_BYTES]
+            if len(held) >= BATCH_BYTES:
+                batch, cut = held, _last_cut(held)
+                held = batch[cut:]
+                del batch[cut:]
+                yield batch
     if held:
         yield held
 
 
 def _last_cut(text: bytearray) -> int:
-    for reach in (4096, len(text)):
-        start = max(0, len(text) - reach)
-        cuts = _piece_bounds(text[start:])[1:-1]
-        if len(cuts):
-            return start + int(cuts[-1])
-    raise DataError(f"the text has {len(text):,} bytes in a row with no space or line break; the limit is 4 MiB")
+    for start in (max(0, len(text) - 4096), 0):
+        if found := _UP_TO_LAST_CUT.match(text[start:].decode(errors="surrogateescape")):
+            return start + len(found[0].encode(errors="surrogateescape"))
+    raise DataError(f"the text runs for over {BATCH_BYTES:,} bytes, the limit, with no word ending; break it up")
 
 
 def _piece_bounds(text: bytearray) -> np.ndarray:

@@ -13,7 +13,7 @@ from .holdout import MAX_HELD_OUT
 from .loader import Corpus
 from .prepare import STREAM_WINDOW, write_folder
 from .readers import suffixes
-from .shards import MANIFEST, Shard, check_folder, open_shard, shard_paths
+from .shards import MANIFEST, Shard, check_folder, holds_shards, open_shard, shard_paths, split_of
 from .sources import Text, expand, find_splits, find_text
 from .stdlib import stdlib_files
 
@@ -23,8 +23,8 @@ CACHE_FORMAT = 1  # raise it whenever the same text would give other shards
 def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -> Corpus:
     """The data of a run that will consume `train_tokens`. Any number of processes may call this at once."""
     config.check()
-    train = _given_shards(config.source, "train", config, seq_len, train_tokens, say)
     val = _given_shards(config.val_source or config.source, "val", config, seq_len, train_tokens, say)
+    train = _given_shards(config.source, "train", config, seq_len, train_tokens, say)
     if train is None or val is None:
         if train is not None:
             texts = Text([], "train", config), find_text(config.val_source, "val", config, say)
@@ -56,17 +56,17 @@ def _given_shards(
     names = as_list(source)
     if names == [FINEWEB]:
         return fineweb_shards(split, config.vocab_size, seq_len, train_tokens, say)
-    paths = [path for name in names if is_local(name) for path in expand(name)]
-    folders = [path for path in paths if path.is_dir() and _holds_shards(path)]
+    paths = [path for name in names if is_local(name) for path in expand(name) if path.name != MANIFEST]
+    folders = [path for path in paths if path.is_dir() and holds_shards(path)]
     files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
     if not folders and not files:
         return None
     if len(folders) + len(files) < len(paths) or not all(map(is_local, names)):
-        if not folders and not any(map(_split_by_name, files)):
+        if not folders and not any(map(split_of, files)):
             return None  # stray binary files among the matches of a glob
         raise DataError(f"{', '.join(names)} mixes shards and text; give one or the other")
     if split == "train" or not config.val_source:  # here a file's name says which split it is
-        files = [path for path in files if (_split_by_name(path) or "train") == split]
+        files = [path for path in files if (split_of(path) or "train") == split]
     found = dict.fromkeys([*(path for folder in folders for path in shard_paths(folder, split)), *files])
     if not found:
         key = "data.source" if split == "train" else "data.val_source"
@@ -74,20 +74,12 @@ def _given_shards(
     return [open_shard(path) for path in found]
 
 
-def _split_by_name(path: Path) -> str | None:
-    return next((split for split in ("val", "train") if f"_{split}_" in path.name or path.stem == split), None)
-
-
-def _holds_shards(folder: Path) -> bool:
-    return bool((folder / MANIFEST).exists() or shard_paths(folder, "train") or shard_paths(folder, "val"))
-
-
 def _prepared(train: Text, val: Text | None, train_tokens: int, say: Say) -> Path:
     """The cache's folder of shards for this text, which is written first if it is not there."""
     config = train.config
     texts = [train] if val is None else [train, val]
     stream_limit = None
-    if any(text.streamed for text in texts):
+    if any(text.streams for text in texts):
         # A power of two, so that runs of about the same length share their shards.
         stream_limit = max(STREAM_WINDOW, 1 << (train_tokens + 2 * MAX_HELD_OUT).bit_length())
     settings = [CACHE_FORMAT, config.vocab_size, config.text_column, config.encoding, stream_limit]
@@ -105,7 +97,7 @@ def _is_whole(folder: Path, vocab_size: int) -> bool:
         for path in shard_paths(folder, "train") + shard_paths(folder, "val"):
             open_shard(path)
         return bool(check_folder(folder, vocab_size))
-    except DataError:
+    except (DataError, FileNotFoundError):
         return False
 
 

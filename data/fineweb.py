@@ -1,5 +1,6 @@
 """Download the speedrun's FineWeb shards, and only those that a run reads."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from .cache import Say, cache_folder, locked
@@ -24,15 +25,20 @@ def fineweb_shards(split: str, vocab_size: int, seq_len: int, train_tokens: int,
 
 def _fetch(name: str, say: Say) -> Shard:
     path = cache_folder() / FINEWEB / name
-    if not path.exists():
-        with locked(path.parent):
-            if not path.exists():
-                say(f"downloading {name} to {path.parent}")
-                _download(path)
+    with suppress(DataError):
+        return open_shard(path)
+    with locked(path.parent):
+        with suppress(DataError):
+            return open_shard(path)  # another rank fetched it meanwhile
+        say(f"downloading {name} to {path.parent}")
+        for leftover in [path, *path.parent.rglob("*.incomplete")]:
+            leftover.unlink(missing_ok=True)
+        _download(path)
     return open_shard(path)
 
 
 def _download(path: Path) -> None:
+    """The client shows progress, resumes a broken transfer, and names the file only once it is whole."""
     from huggingface_hub import hf_hub_download
 
     try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import NamedTuple
@@ -24,9 +25,9 @@ class Document(NamedTuple):
     stop: int
 
 
-def find_documents(blocks: Iterable[np.ndarray], end_of_text: int) -> Iterator[Document]:
+def find_documents(shards: list[Shard], end_of_text: int) -> Iterator[Document]:
     digest, start, position = hashlib.sha256(), 0, 0
-    for block in blocks:
+    for block in (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)])):
         done = 0
         for mark in np.flatnonzero(block == end_of_text).tolist():
             if position + mark > start:
@@ -40,30 +41,42 @@ def find_documents(blocks: Iterable[np.ndarray], end_of_text: int) -> Iterator[D
 
 
 def hold_out(tokens: Shard, end_of_text: int, window: int | None) -> list[Span]:
-    """The spans to validate on: a tenth of the first `window` tokens, up to MAX_HELD_OUT.
+    """The spans to validate on: about a tenth of the first `window` tokens, up to about MAX_HELD_OUT.
 
-    They are the documents with the lowest hashes, in that order, so any slice of them is a fair mix. If the documents
-    are too large to make up half of that share, as in one big file, it is the end of the window instead.
+    They are the documents with the lowest hashes, in that order, so any slice of them is a fair mix; then any copies
+    of those. Where whole documents are too large, as with one big file, the end of one makes up the share.
     """
     window = min(window or tokens.tokens, tokens.tokens)
-    share = min(window // HELD_OUT_ONE_IN, MAX_HELD_OUT)
+    share = max(2, min(window // HELD_OUT_ONE_IN, MAX_HELD_OUT))
+    candidates = takewhile(lambda document: document.start < window, find_documents([tokens], end_of_text))
 
-    def documents() -> Iterator[Document]:
-        return find_documents(read_spans(tokens, [(0, tokens.tokens)]), end_of_text)
-
-    candidates = heapq.nsmallest(MAX_CANDIDATES, takewhile(lambda document: document.stop <= window, documents()))
     chosen: dict[bytes, Span] = {}
+    too_large: list[tuple[int, int, Document]] = []
     held = 0
-    for digest, group in groupby(candidates, lambda document: document.digest):
-        copies = [(document.start, document.stop) for document in group]
-        size = sum(stop - start for start, stop in copies)
-        if held < share and held + size <= 2 * share:
-            chosen[digest] = copies[0]
+    for digest, group in groupby(heapq.nsmallest(MAX_CANDIDATES, candidates), lambda document: document.digest):
+        first, *others = group
+        size = (first.stop - first.start) * (1 + len(others))
+        if held + size > 2 * share:
+            too_large.append((size, 1 + len(others), first))
+        elif held < share:
+            chosen[digest] = (first.start, first.stop)
             held += size
-    if 2 * held < share and len(candidates) < MAX_CANDIDATES or not chosen:
-        return [(window - share, window)]
-    later = [(start, stop) for digest, start, stop in documents() if digest in chosen and chosen[digest][0] != start]
-    return [*chosen.values(), *later]
+    if 2 * held < share and too_large:
+        size, count, (digest, start, stop) = min(too_large)
+        whole = held + size <= min(window // 2, 2 * MAX_HELD_OUT)
+        chosen[digest] = (start if whole else stop - math.ceil((share - held) / count), stop)
+
+    spans = list(chosen.values())
+    for digest, _, stop in find_documents([tokens], end_of_text):
+        if (span := chosen.get(digest)) and span[1] != stop:
+            spans.append((stop - (span[1] - span[0]), stop))
+    return spans
+
+
+def copies_in(tokens: Shard, val: list[Shard], end_of_text: int) -> list[Span]:
+    """The documents of `tokens` that `val` has too."""
+    taken = {document.digest for document in find_documents(val, end_of_text)}
+    return [(start, stop) for digest, start, stop in find_documents([tokens], end_of_text) if digest in taken]
 
 
 def other_spans(spans: list[Span], total: int) -> list[Span]:

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .config import DEFAULT_VAL_TOKENS, DataConfig, DataError
+from .config import BYTES_VOCAB_SIZE, DEFAULT_VAL_TOKENS, DataConfig, DataError
 from .shards import Shard
 
 BLOCK_ROWS = 4096  # rows are located this many at a time, which spreads numpy's cost per call
@@ -35,6 +35,8 @@ class Corpus:
         self.val_tokens = len(self._val) - 1
         self.val_fingerprint = hashlib.sha256(self._val.data).hexdigest()[:16]
         self.train_fingerprint = _sample_fingerprint(train, config.vocab_size, digest)
+        if not digest:
+            _check_end_of_text(train[0], config.vocab_size)
         self._mapped = lru_cache(MAX_MAPPED)(lambda index: train[index].map())
         self._located = lru_cache(4)(self._locate)
 
@@ -115,6 +117,17 @@ def _val_slice(shards: list[Shard], config: DataConfig) -> np.ndarray:
             wanted -= len(parts[-1])
         skip = max(0, skip - shard.tokens)
     return np.concatenate(parts)
+
+
+def _check_end_of_text(shard: Shard, vocab_size: int) -> None:
+    """Shards copied without their manifest still show their vocabulary: they start with its highest id."""
+    ids = shard.read(0, 8 * SAMPLE_TOKENS)
+    starts_highest = shard.header_bytes and len(ids) > 1 and ids[1] < ids[0] == ids.max()
+    if starts_highest and BYTES_VOCAB_SIZE <= int(ids[0]) + 1 < vocab_size:
+        raise DataError(
+            f"{shard.path} starts its documents with the id {ids[0]} and data.vocab_size is {vocab_size}; "
+            f"set data.vocab_size={ids[0] + 1}, or prepare the text again"
+        )
 
 
 def _sample_fingerprint(shards: list[Shard], vocab_size: int, digest: str) -> str:

@@ -20,7 +20,7 @@ COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 MAX_RECORD_CHARS = 1 << 26
 BLOCK_CHARS = 1 << 20
-_CONTROL = re.compile(r"[\x00-\x07\x0e-\x19]|\A%PDF-")
+_CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a]|\A%PDF-")
 
 
 def read_file(path: Path, config: DataConfig) -> Iterator[bytes]:
@@ -156,8 +156,8 @@ def _json_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]]:
                     yield number, json.loads(line)
                 except (ValueError, RecursionError) as error:
                     raise DataError(
-                        f"{path}, line {number}: broken JSON ({getattr(error, 'msg', 'too large a value')}); JSON Lines "
-                        "has one whole object a line, so mend it, or leave the file out of data.source"
+                        f"{path}, line {number}: broken JSON ({getattr(error, 'msg', 'too large a value')}); "
+                        "JSON Lines has one whole object a line, so mend it or leave the file out of data.source"
                     ) from None
 
 

@@ -7,9 +7,9 @@ says which tokenizer made the shards and which shards there are.
 import json
 import os
 import struct
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +36,10 @@ class Shard:
         return np.fromfile(self.path, TOKEN, count, offset=self.header_bytes + TOKEN.itemsize * start)
 
     def map(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.path, TOKEN, "r", self.header_bytes, (self.tokens,)))
+        try:
+            return np.asarray(np.memmap(self.path, TOKEN, "r", self.header_bytes, (self.tokens,)))
+        except (OSError, ValueError) as error:
+            raise DataError(f"cannot map {self.path}, which may have changed since the run began: {error}") from None
 
     def check_ids(self, ids: np.ndarray, vocab_size: int) -> None:
         if ids.size and ids.max() >= vocab_size:
@@ -76,36 +79,45 @@ def open_shard(path: Path) -> Shard:
 
 def write_shards(folder: Path, split: str, blocks: Iterable[np.ndarray]) -> list[Shard]:
     """Write the tokens of `blocks` to as many shards as they fill."""
-    shards: list[Shard] = []
-    with ExitStack() as stack:
-        for block in blocks:
-            if block.dtype != TOKEN and block.size and not 0 <= block.min() <= block.max() <= 65535:
-                raise DataError(f"ids {block.min()} to {block.max()} do not fit a shard, which holds 0 to 65535")
-            while len(block):
-                if not shards or shards[-1].tokens == SHARD_TOKENS:
-                    stack.close()
-                    shards.append(Shard(folder / f"text_{split}_{len(shards):06d}.bin", 0, HEADER.size))
-                    file = stack.enter_context(shards[-1].path.open("wb"))
-                    stack.callback(_seal, file, shards)
-                    file.write(bytes(HEADER.size))
-                last = shards[-1]
-                head, block = np.split(block, [SHARD_TOKENS - last.tokens])
-                file.write(np.ascontiguousarray(head, TOKEN).data)
-                shards[-1] = Shard(last.path, last.tokens + len(head), HEADER.size)
+    shards = []
+    for index, parts in groupby(_by_shard(blocks), lambda part: part[0]):
+        path = folder / f"text_{split}_{index:06d}.bin"
+        with path.open("wb") as file:
+            file.seek(HEADER.size)
+            tokens = sum(file.write(part.data) for _, part in parts) // TOKEN.itemsize
+            file.seek(0)
+            file.write(HEADER.pack(MAGIC, VERSION, tokens))
+            file.flush()
+            os.fsync(file.fileno())
+        shards.append(Shard(path, tokens, HEADER.size))
     return shards
 
 
-def _seal(file, shards: list[Shard]) -> None:
-    file.seek(0)
-    file.write(HEADER.pack(MAGIC, VERSION, shards[-1].tokens))
-    file.flush()
-    os.fsync(file.fileno())
+def _by_shard(blocks: Iterable[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
+    written = 0
+    for block in blocks:
+        if block.dtype != TOKEN and block.size and not 0 <= block.min() <= block.max() <= 65535:
+            raise DataError(f"ids {block.min()} to {block.max()} do not fit a shard, which holds 0 to 65535")
+        while len(block):
+            index, filled = divmod(written, SHARD_TOKENS)
+            part, block = block[: SHARD_TOKENS - filled], block[SHARD_TOKENS - filled :]
+            written += len(part)
+            yield index, np.ascontiguousarray(part, TOKEN)
+
+
+def split_of(path: Path) -> str | None:
+    """Which split a file's name says that it is a shard of."""
+    names = (split for split in ("val", "train") if f"_{split}_" in path.stem.lower() or path.stem.lower() == split)
+    return next(names, None) if path.suffix.lower() == ".bin" and not path.name.startswith(".") else None
+
+
+def holds_shards(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or any(map(split_of, folder.glob("*.[bB][iI][nN]")))
 
 
 def shard_paths(folder: Path, split: str) -> list[Path]:
     """The shards of one split in `folder`, in name order."""
-    names = (path for path in folder.glob("*.bin") if not path.name.startswith("."))
-    return sorted(path for path in names if f"_{split}_" in path.name or path.name == f"{split}.bin")
+    return sorted(path for path in folder.iterdir() if split_of(path) == split)
 
 
 def write_manifest(folder: Path, vocab_size: int, shards: list[Shard], digest: str) -> None:

@@ -12,32 +12,36 @@ from .bulk import encode_stream
 from .cache import Say
 from .config import FINEWEB, HUB_PREFIX, STDLIB, DataConfig, DataError, as_list, is_local, local_path
 from .readers import is_binary, read_file, read_hub
+from .shards import MANIFEST
 from .stdlib import read_stdlib
 from .tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Text:
-    """The text of one split: local files, `stdlib` and `hf:` names, in order."""
+    """The text of one split: files, `stdlib` and `hf:` names."""
 
     parts: list[Path | str]
     split: str
     config: DataConfig
 
     @property
-    def streamed(self) -> bool:
-        return any(isinstance(part, str) and part.startswith(HUB_PREFIX) for part in self.parts)
+    def streams(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str) and part.startswith(HUB_PREFIX)]
+
+    def read_local(self) -> Iterator[bytes]:
+        for part in self.parts:
+            if isinstance(part, Path):
+                yield from read_file(part, self.config)
+            elif part == STDLIB:
+                yield from read_stdlib(self.split)
 
     def tokens(self, tokenizer: Tokenizer, stream_limit: int | None = None) -> Iterator[np.ndarray]:
-        """End-of-text comes before each document. An `hf:` stream stops at the first document past `stream_limit`."""
-        local = [part for part in self.parts if not (isinstance(part, str) and part.startswith(HUB_PREFIX))]
-        yield from encode_stream((text for part in local for text in self._read(part)), tokenizer)
-        for name in (part for part in self.parts if isinstance(part, str) and part.startswith(HUB_PREFIX)):
+        """End-of-text comes before each document. Streams come last, and each stops once past `stream_limit`."""
+        yield from encode_stream(self.read_local(), tokenizer)
+        for name in self.streams:
             tokens = encode_stream(read_hub(name, self.config), tokenizer)
             yield from tokens if stream_limit is None else _until(tokens, stream_limit, tokenizer.end_of_text)
-
-    def _read(self, part: Path | str) -> Iterator[bytes]:
-        return read_file(part, self.config) if isinstance(part, Path) else read_stdlib(self.split)
 
 
 def find_text(source: str | list[str] | None, split: str, config: DataConfig, say: Say) -> Text:
@@ -106,7 +110,7 @@ def _walk(path: Path, files: list[Path], hidden: list[Path], seen: set[Path]) ->
         elif path.resolve() not in seen:  # links can form a loop
             seen.add(path.resolve())
             for child in sorted(path.iterdir(), key=lambda child: child.name):
-                if child.name.startswith("."):
+                if child.name.startswith(".") or child.name == MANIFEST:
                     hidden.append(child)
                 else:
                     _walk(child, files, hidden, seen)

@@ -23,11 +23,12 @@ def arguments(parser: ArgumentParser) -> None:
         "--text-column", default=default.text_column, metavar="NAME", help="the text field of records (default: text)"
     )
     parser.add_argument("--encoding", default=default.encoding, metavar="NAME", help="of text files (default: utf-8)")
+    parser.add_argument("--stream-tokens", type=int, metavar="N", help="stop each hf: source after about N tokens")
 
 
 def run(args: Namespace) -> None:
     from gpt_speedrun.data import prepare
 
     config = DataConfig(args.source, args.val, args.vocab_size, text_column=args.text_column, encoding=args.encoding)
-    train, val = prepare(config, args.out.expanduser(), print)
+    train, val = prepare(config, args.out.expanduser(), print, args.stream_tokens)
     print(f"wrote {train:,} training and {val:,} validation tokens to {args.out}")

@@ -1,0 +1,93 @@
+"""Time `prepare` on text as many files and as one, beside nanoGPT's way: `datasets.map` over tiktoken.
+
+`prepare` is timed as a whole process, from start to exit. The peer is timed from `map` until its tokens are on disk,
+on as many processes as there are cores, with its imports done and the same documents already in an Arrow file.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer
+from gpt_speedrun.data.bulk import SEPARATOR, usable_cores
+from gpt_speedrun.data.sources import find_text
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", nargs="*", default=["stdlib"], help="local text, repeated to size (default: stdlib)")
+    parser.add_argument("--megabytes", type=float, default=100, help="how much text to prepare (default: 100)")
+    parser.add_argument("--no-peer", action="store_true", help="time `prepare` alone")
+
+
+def run(args: Namespace) -> None:
+    Tokenizer().encode("")  # any download happens off the clock
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        files = _write_text(args.source, args.megabytes, folder)
+        print(f"{args.megabytes:g} MB of text on {usable_cores()} cores")
+        for label, name in (f"{files:,} files", "many"), ("one file", "one.txt"):
+            seconds, peak = _time_prepare(folder / name, folder / f"shards of {name}")
+            print(f"prepare, {label:<16}{seconds:6.1f} s {args.megabytes / seconds:6.1f} MB/s, peak {peak:.0f} MB")
+        if not args.no_peer:
+            seconds = _time_nanogpt(folder)
+            print(f"{'datasets.map + tiktoken':<25}{seconds:6.1f} s {args.megabytes / seconds:6.1f} MB/s")
+
+
+def _write_text(source: list[str], megabytes: float, folder: Path) -> int:
+    (folder / "many").mkdir()
+    with (folder / "one.txt").open("wb") as whole:
+        for number, document in enumerate(_endless(source), 1):
+            text = b"%d\n%b\n" % (number, document)  # numbered, so that no document is a copy of another
+            (folder / "many" / f"{number:07d}.txt").write_bytes(text)
+            whole.write(text)
+            if whole.tell() >= megabytes * 1e6:
+                break
+    return number
+
+
+def _endless(source: list[str]) -> Iterator[bytes]:
+    text = find_text(source, "train", DataConfig(), print)
+    if not any(text.read_local()):
+        raise DataError(f"{', '.join(source)} holds no local text to repeat; give files, or stdlib")
+    return (part.removeprefix(SEPARATOR) for _ in count() for part in text.read_local())
+
+
+def _time_prepare(source: Path, out: Path) -> tuple[float, float]:
+    """Seconds, and peak resident megabytes."""
+    command = [sys.executable, "-m", "gpt_speedrun.scripts", "prepare", str(source), "--out", str(out)]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def _time_nanogpt(folder: Path) -> float:
+    import datasets
+    import numpy as np
+
+    def read() -> Iterator[dict[str, str]]:
+        for path in sorted((folder / "many").iterdir()):
+            yield {"text": path.read_text(encoding="utf-8")}
+
+    def tokenize(example: dict[str, str]) -> dict[str, object]:
+        ids = [*encoding.encode_ordinary(example["text"]), encoding.eot_token]
+        return {"ids": ids, "length": len(ids)}
+
+    datasets.disable_progress_bars()
+    encoding = Tokenizer().encoding
+    documents = datasets.Dataset.from_generator(read, cache_dir=str(folder / "arrow"))
+    start = time.perf_counter()
+    encoded = documents.map(tokenize, remove_columns=["text"], num_proc=usable_cores(), new_fingerprint="encoded")
+    with (folder / "train.bin").open("wb") as file:
+        for batch in encoded.with_format("numpy").iter(1024):
+            np.concatenate(batch["ids"]).astype(np.uint16).tofile(file)
+    return time.perf_counter() - start

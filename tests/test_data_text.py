@@ -1,0 +1,163 @@
+"""Text as people have it gives the tokens of a clean copy, or an error that says what to set."""
+
+import bz2
+import gzip
+import json
+import lzma
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer, read_tokens, readers
+
+DOCUMENTS = ["naïve café\n\nsecond paragraph", "a line\u2028separator", "東京 🙂"]
+PLAIN = "naïve café\n\nsecond paragraph\n"
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+COMPRESS = {
+    ".gz": gzip.compress,
+    ".XZ": lzma.compress,
+    ".bz2": bz2.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+SAVED_AS = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "no final newline": lambda text: text.removesuffix("\n").encode(),
+}
+
+
+def read(source, say=print, **settings):
+    tokenizer = Tokenizer(257)
+    tokens = read_tokens(DataConfig(str(source), **settings), tokenizer, say)
+    return tokenizer.decode_bytes(tokens).decode().split("<|endoftext|>")[1:]
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_ways_to_save_a_file(tmp_path, form):
+    assert read(write(tmp_path / "mes données [1]" / "a b.TXT", SAVED_AS[form](PLAIN))) == DOCUMENTS[:1]
+    assert read(write(tmp_path / "mes données [1]" / "a b.JSONL", SAVED_AS[form](LINES))) == DOCUMENTS
+    assert read(tmp_path / "mes données [1]" / "*.JSONL") == DOCUMENTS
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_compressed_files_whole_joined_and_cut_short(tmp_path, suffix):
+    data = COMPRESS[suffix](LINES.encode())
+    assert read(write(tmp_path / f"a.jsonl{suffix}", data + data)) == 2 * DOCUMENTS
+    assert read(write(tmp_path / f"book{suffix}", COMPRESS[suffix](PLAIN.encode()))) == DOCUMENTS[:1]
+    for damaged in data[:-9], b"not compressed at all":
+        with pytest.raises(DataError, match=r"cannot read .*b\.jsonl"):
+            read(write(tmp_path / f"b.jsonl{suffix}", damaged))
+
+
+def test_json_lines_with_gaps(tmp_path):
+    text = f'\n{LINES}  \n{{"text": ""}}\n{{"text": null}}\n\ufeff{{"text": "half \\ud83d"}}\n\n'
+    assert read(write(tmp_path / "a.jsonl", text)) == [*DOCUMENTS, "half \ufffd"]
+
+
+def test_a_long_file_is_one_document_and_its_lines_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "BLOCK_CHARS", 7)
+    assert read(write(tmp_path / "a.txt", SAVED_AS["crlf"](PLAIN * 9))) == [(PLAIN * 9)[:-1]]
+    with pytest.raises(DataError, match="line 28:"):
+        read(write(tmp_path / "a.txt", (PLAIN * 9).encode() + b"caf\xe9"))
+
+
+def test_parquet(tmp_path):
+    pq.write_table(pa.table({"id": [1, 2, 3, 4], "body": [*DOCUMENTS, None]}), tmp_path / "a.Parquet", row_group_size=2)
+    assert read(tmp_path, text_column="body") == DOCUMENTS
+    with pytest.raises(DataError, match=r"'text' is missing; set data.text_column .*\['id', 'body'\]"):
+        read(tmp_path)
+    with pytest.raises(DataError, match="row 1: column 'id' holds int"):
+        read(tmp_path, text_column="id")
+
+
+def test_a_folder_gives_its_text_and_counts_the_rest(tmp_path):
+    for name, data in {
+        "b/notes": "second",
+        "a.md": "first",
+        "empty.txt": "",
+        ".git/HEAD": "ref: refs/heads/main",
+        "b/logo.png": b"\x89PNG\r\n\x1a\n\0\0",
+        "b/paper.pdf": b"%PDF-1.4\n%\xe2\xe3",
+    }.items():
+        write(tmp_path / name, data)
+    (tmp_path / "b/loop").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "b/pipe")
+    said = []
+    assert read(tmp_path, said.append) == ["first", "second"]
+    assert "skipped 3 binary and 1 hidden" in said[0]
+    assert read(tmp_path / "**") == ["first", "second"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
+    write(tmp_path / "a.txt", f"plain\n{PLAIN}".encode(encoding))
+    with pytest.raises(DataError, match=rf"a\.txt, line {2 if encoding == 'cp1252' else 1}: not utf-8 .*data.encoding"):
+        read(tmp_path)
+    assert read(tmp_path, encoding=encoding) == [f"plain\n{DOCUMENTS[0]}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", LINES + '\n{"text": "cut', r"a\.jsonl, line 5: broken JSON"),
+        ("a.jsonl", "[" * 100_000, "line 1: broken JSON"),
+        ("a.jsonl", LINES + '{"body": "x"}', r"line 4: column 'text' is missing; set data.text_column .*\['body'\]"),
+        ("a.jsonl", '{"text": ["x"]}', "line 1: column 'text' holds list"),
+        ("a.jsonl", b'{"text": "x"}\n{"text": "caf\xe9"}', "line 2: not utf-8"),
+        ("a.json", '[{"text": "x"}]', "line 1: not a JSON object"),
+        ("notes.log", "wide".encode("utf-16"), "line 1: not utf-8"),
+        ("a.parquet", "text", "cannot read .* as Parquet"),
+        ("a.zip", b"PK\3\4\0\0", "holds no text"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_bad_files(tmp_path, name, data, message):
+    with pytest.raises(DataError, match=message):
+        read(write(tmp_path / name, data))
+
+
+def test_a_record_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 20)
+    with pytest.raises(DataError, match="line 1: over the limit of 20"):
+        read(write(tmp_path / "a.jsonl", LINES))
+
+
+@pytest.mark.parametrize("name", ["missing", "*.txt", "x" * 5000], ids=len)
+def test_a_missing_source(tmp_path, name):
+    with pytest.raises(DataError, match="no file or folder matches"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"source": ""},
+        {"source": []},
+        {"val_source": ""},
+        {"vocab_size": 256},
+        {"vocab_size": 70000},
+        {"val_tokens": 0},
+        {"val_offset": -1},
+        {"encoding": "base64"},
+    ],
+    ids=str,
+)
+def test_a_setting_out_of_range_is_named(setting):
+    with pytest.raises(DataError, match=f"data.{next(iter(setting))} is"):
+        DataConfig(**setting).check()
+
+
+def test_absolute_changes_only_local_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = DataConfig(["books/*.txt", "stdlib", "hf:a/b"], "fineweb10B").absolute()
+    assert config == DataConfig([f"{tmp_path}/books/*.txt", "stdlib", "hf:a/b"], "fineweb10B")
+    assert DataConfig("a", "b").absolute() == DataConfig(f"{tmp_path}/a", f"{tmp_path}/b")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .base import Group, State, zeros
+from .products import gram, product
 from .stacked import Stack, StackedOptimizer, matrix_shape
-from .symmetric import gram
 
 SIDES = ("left", "right")
 
@@ -49,8 +49,8 @@ class FactoredOptimizer(StackedOptimizer):
         if not group["stagger"]:
             return [] if step % every else [stack.state]
         turns = {id(param) for param in group["params"][step % every :: every]}
-        spans = [span for param, span in zip(stack.params, stack.spans, strict=True) if id(param) in turns]
-        return [{key: value[span] for key, value in stack.state.items()} for span in spans]
+        owns = [state for param, state in zip(stack.params, stack.states, strict=True) if id(param) in turns]
+        return [{key: state[key].view(-1, *state[key].shape[-2:]) for key in stack.state} for state in owns]
 
     def checked(self, new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
         """`new` for the matrices where it is finite, else `old`; and which those are, as [matrices, 1, 1]."""
@@ -66,9 +66,9 @@ def by_side(state: Mapping[str, Tensor], kind: str) -> dict[int, Tensor]:
 def sandwich(x: Tensor, matrices: Mapping[int, Tensor], *, transpose: bool = False) -> Tensor:
     """A X Bᵀ, or Aᵀ X B with `transpose`, where a side that is missing is the identity."""
     if 0 in matrices:
-        x = torch.bmm(matrices[0].mT if transpose else matrices[0], x)
+        x = product(matrices[0].mT if transpose else matrices[0], x)
     if 1 in matrices:
-        x = torch.bmm(x, matrices[1] if transpose else matrices[1].mT)
+        x = product(x, matrices[1] if transpose else matrices[1].mT)
     return x
 
 
@@ -92,7 +92,7 @@ def eigen(factor: Tensor) -> tuple[Tensor, Tensor]:
 
 def power_step(factor: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """One step of orthogonal iteration. Returns the new basis, and which old column each new one comes from."""
-    image = torch.bmm(normalized(factor), basis)
+    image = product(normalized(factor), basis)
     order = (basis * image).sum(1).argsort(dim=1, descending=True, stable=True)
     image.add_(basis, alpha=8 * torch.finfo(factor.dtype).eps)  # a direction that no gradient has had stays put
     return torch.linalg.qr(image.take_along_dim(order[:, None, :], 2)).Q, order

@@ -9,11 +9,6 @@ from .newton_schulz import orthogonalize
 from .stacked import Stack, StackedOptimizer
 
 
-def shape_factor(rows: int, columns: int) -> float:
-    """Gives a tall matrix's outputs the same root mean square as a square one's."""
-    return max(1.0, rows / columns) ** 0.5
-
-
 class Muon(StackedOptimizer):
     """Jordan et al., https://github.com/KellerJordan/Muon. For W of m rows and n columns, with gradient G:
 
@@ -25,6 +20,8 @@ class Muon(StackedOptimizer):
     `cautious` is https://arxiv.org/abs/2510.12402. The iterations run in `dtype`: by default bf16 on CUDA,
     and elsewhere the precision of the state.
     """
+
+    transposable = True
 
     def __init__(
         self,
@@ -77,7 +74,7 @@ class Muon(StackedOptimizer):
                 param.addcmul_(param, (part * param).ge_(0), value=-decay)
         else:
             stack.decay(decay)
-        stack.descend(update, lr * shape_factor(*stack.shape))
+        stack.descend(update, lr, spectral=True)
 
 
 def _even_out(update: Tensor, variance: Tensor, beta: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .symmetric import gram, symmetric_product
+from .products import gram, product, symmetric_product
 
 Triple = tuple[float, float, float]
 
@@ -49,7 +49,7 @@ def orthogonalize(
     starts = [0, *range(2, iterations, 3)] if long > 1.5 * short else list(range(iterations))
     for start, end in zip(starts, [*starts[1:], iterations], strict=True):
         q = _multiplier(gram(x, side), steps[start:end])
-        x = torch.bmm(x, q) if side else torch.bmm(q, x)
+        x = product(x, q) if side else product(q, x)
     return x
 
 

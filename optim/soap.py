@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 
 from .base import Group, State, zeros
 from .factors import SIDES, FactoredOptimizer, by_side, eigen, power_step, sandwich
-from .muon import shape_factor
 from .newton_schulz import orthogonalize
 from .stacked import Stack, matrix_shape
 
@@ -91,7 +90,7 @@ class SOAP(FactoredOptimizer):
         root = _root_variance(stack.state, rotated, beta2).add_(max(group["eps"], 1e-30))
         update = sandwich(torch.div(direction, root, out=root).to(grad.dtype), bases)
         if muon:
-            stack.descend(orthogonalize(update.to(stack.dtype), dtype=grad.dtype), lr * shape_factor(*stack.shape))
+            stack.descend(orthogonalize(update.to(stack.dtype), dtype=grad.dtype), lr, spectral=True)
         else:
             stack.descend(update, lr * (1 - beta2**step) ** 0.5 / (1 - beta1**step))
         stack.decay(lr * group["weight_decay"])

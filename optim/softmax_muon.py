@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from .base import Group, Optimizer, State, zeros
 from .limits import OptimError
 from .newton_schulz import inverse_root
-from .symmetric import gram
+from .products import gram
 
 
 class SoftmaxMuon(Optimizer):

@@ -1,7 +1,6 @@
 """Stacks matrices of one shape, so that one batched product serves them all."""
 
 from collections import defaultdict
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from .base import Group, Optimizer, State, state_dtype
 
 # Elements in one stack. A CPU wants a stack's temporaries to stay in its cache, and a GPU wants few launches.
 CPU_STACK, GPU_STACK = 2**20, 2**27
+# Elements in a matrix that a CPU transposes in less time than it takes to start the products of another stack.
+TRANSPOSE_UP_TO = 2**16
 
 
 def matrix_shape(param: Tensor) -> tuple[int, int]:
@@ -19,19 +20,32 @@ def matrix_shape(param: Tensor) -> tuple[int, int]:
 
 
 class Stack:
-    """Parameters of one matrix shape and step count. Each one's state becomes a view of the stack's."""
+    """Parameters of one matrix shape and step count. Each one's state becomes a view of the stack's.
+
+    A parameter whose shape is the transpose of the first one's is held transposed.
+    """
 
     def __init__(self, params: list[Tensor], states: list[State]) -> None:
         self.params, self.states = params, states
-        self.shape = matrix_shape(params[0])
-        self.dtype = state_dtype(params[0])
+        self.shape, self.dtype = matrix_shape(params[0]), state_dtype(params[0])
+        self.flips = [matrix_shape(param) != self.shape for param in params]
         self.counts = [len(param) if param.ndim == 3 else 1 for param in params]
-        self.spans = [slice(*ends) for ends in pairwise(accumulate(self.counts, initial=0))]
         self.state: dict[str, Tensor] = {}
         for key in states[0].keys() - {"step"}:
-            self.state[key] = torch.cat([state[key].reshape(-1, *state[key].shape[-2:]) for state in states])
-            for state, span in zip(states, self.spans, strict=True):
-                state[key] = self.state[key][span].view(state[key].shape)
+            tensors = [state[key] for state in states]
+            self.state[key] = self._join(tensors)
+            for state, view in zip(states, self.split(self.state[key], tensors), strict=True):
+                state[key] = view
+
+    def _join(self, tensors: list[Tensor]) -> Tensor:
+        parts = [tensor.reshape(-1, *matrix_shape(tensor)) for tensor in tensors]
+        parts = [part.mT if flip else part for part, flip in zip(parts, self.flips, strict=True)]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def split(self, stacked: Tensor, like: list[Tensor] | None = None) -> list[Tensor]:
+        """One view for each parameter, of its shape or of that of its entry in `like`."""
+        parts = zip(stacked.split_with_sizes(self.counts), self.flips, like or self.params, strict=True)
+        return [(part.mT if flip else part).view_as(model) for part, flip, model in parts]
 
     def count_step(self) -> int:
         """Returns the number of this call, from 1."""
@@ -41,26 +55,24 @@ class Stack:
 
     def gradients(self) -> Tensor:
         """[matrices, rows, columns]. Read only: a stack of one parameter gives its gradient itself."""
-        grads = [param.grad.reshape(-1, *self.shape) for param in self.params if param.grad is not None]
-        return (torch.cat(grads) if len(grads) > 1 else grads[0]).to(self.dtype)
+        return self._join([param.grad for param in self.params if param.grad is not None]).to(self.dtype)
 
     def decay(self, amount: float) -> None:
         if amount:
             torch._foreach_mul_(self.params, 1 - amount)
 
-    def split(self, stacked: Tensor) -> list[Tensor]:
-        """One tensor for each parameter, of its shape."""
-        parts = stacked.split_with_sizes(self.counts)
-        return [part.view_as(param) for part, param in zip(parts, self.params, strict=True)]
-
-    def descend(self, update: Tensor, lr: float) -> None:
-        torch._foreach_add_(self.params, self.split(update.to(self.dtype)), alpha=-lr)
+    def descend(self, update: Tensor, lr: float, *, spectral: bool = False) -> None:
+        """`spectral` enlarges a tall matrix's step, so that its outputs move as far as a square one's."""
+        for param, part in zip(self.params, self.split(update.to(self.dtype)), strict=True):
+            param.add_(part, alpha=-lr * max(1.0, param.shape[-2] / param.shape[-1]) ** 0.5 if spectral else -lr)
 
 
 class StackedOptimizer(Optimizer):
     """A subclass moves one stack at a time. Its state is "step" and tensors that end in two matrix dimensions."""
 
     dimensions: tuple[int, ...] = (2, 3)
+    # Whether transposing a matrix and its state just transposes its update.
+    transposable = False
 
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
         self._stacks: dict[int, tuple[list[int], list[Stack]]] = {}
@@ -85,7 +97,10 @@ class StackedOptimizer(Optimizer):
     def _stack(self, params: list[Tensor]) -> list[Stack]:
         alike: dict[tuple, list[list[Tensor]]] = defaultdict(lambda: [[]])
         for param in params:
-            batches = alike[matrix_shape(param), param.ndim < 2, param.dtype, param.device, self.state[param]["step"]]
+            shape = matrix_shape(param)
+            if self.transposable and param.is_cpu and param.numel() <= TRANSPOSE_UP_TO:
+                shape = (min(shape), max(shape))
+            batches = alike[shape, param.ndim < 2, param.dtype, param.device, self.state[param]["step"]]
             limit = CPU_STACK if param.is_cpu else GPU_STACK
             if batches[-1] and sum(map(torch.numel, batches[-1])) + param.numel() > limit:
                 batches.append([])

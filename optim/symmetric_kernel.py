@@ -1,0 +1,72 @@
+"""A Triton kernel for batched products with a symmetric result, such as X Xᵀ and bA + cA².
+
+It computes the tiles on and above the diagonal and stores each twice, which saves nearly half of the work.
+Its twin is `products.torch_symmetric_product`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Three stages of two 128 × 64 half-precision tiles take 96 KiB of shared memory, and an RTX 4090 has 99.
+TILE = {"BLOCK": 128, "BLOCK_INNER": 64}
+LAUNCH = {"num_warps": 8, "num_stages": 3}
+
+
+@triton.jit
+def symmetric_kernel(  # type: ignore[no-untyped-def]
+    left,
+    right,
+    add,
+    out,
+    size,
+    inner,
+    left_batch,
+    left_row,
+    left_inner,
+    right_batch,
+    right_inner,
+    right_column,
+    alpha,
+    beta,
+    HAS_ADD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_INNER: tl.constexpr,
+):
+    tiles = tl.cdiv(size, BLOCK)
+    matrix = (tl.program_id(0) // (tiles * tiles)).to(tl.int64)
+    tile_row, tile_column = tl.program_id(0) // tiles % tiles, tl.program_id(0) % tiles
+    if tile_column < tile_row:
+        return
+    # Offsets are 64-bit before they meet a stride: a large stack has more than 2³¹ elements.
+    rows = (tile_row * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
+    columns = (tile_column * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
+    left += matrix * left_batch + rows * left_row
+    right += matrix * right_batch + columns * right_column
+
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(0, inner, BLOCK_INNER):
+        steps = (start + tl.arange(0, BLOCK_INNER)).to(tl.int64)
+        a = tl.load(left + steps[None, :] * left_inner, (rows < size) & (steps[None, :] < inner), 0.0)
+        b = tl.load(right + steps[:, None] * right_inner, (steps[:, None] < inner) & (columns < size), 0.0)
+        total = tl.dot(a, b, total)
+
+    inside, first = (rows < size) & (columns < size), matrix * size * size
+    if HAS_ADD:
+        total = alpha * total + beta * tl.load(add + first + rows * size + columns, inside, 0.0).to(tl.float32)
+    result = total.to(out.dtype.element_ty)
+    tl.store(out + first + rows * size + columns, result, inside)
+    if tile_column > tile_row:
+        tl.store(out + first + columns * size + rows, result, inside)
+
+
+def triton_symmetric_product(left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+    batch, size, inner = left.shape
+    out = left.new_empty(batch, size, size)
+    grid = (batch * triton.cdiv(size, TILE["BLOCK"]) ** 2,)
+    added = out if add is None else add.contiguous()
+    arguments = (left, right, added, out, size, inner, *left.stride(), *right.stride(), alpha, beta)
+    with torch.cuda.device_of(left):
+        symmetric_kernel[grid](*arguments, HAS_ADD=add is not None, **TILE, **LAUNCH)
+    return out

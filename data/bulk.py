@@ -92,7 +92,10 @@ def _encode_batch(text: bytearray, tokenizer: Tokenizer) -> np.ndarray:
     # No piece holds the marker, which has a cut inside it, so the marker can stand between pieces.
     distinct = pieces.dictionary.to_pylist()
     joined = MARKER.encode().join([*distinct, b""]).replace(SEPARATOR, b"").decode()
-    ids = tokenizer.encoding.encode_to_numpy(joined, allowed_special={MARKER}).astype(np.uint16)
+    try:
+        ids = tokenizer.encoding.encode_to_numpy(joined, allowed_special={MARKER}).astype(np.uint16)
+    except ValueError as error:  # tiktoken's regex gives up on a run of about a million whitespace characters
+        raise DataError(f"the text has too long a run of whitespace to tokenize; shorten it ({error})") from None
     marks = np.flatnonzero(ids == tokenizer.end_of_text)
     lengths = np.diff(marks, prepend=-1) - 1
     keep = ids != tokenizer.end_of_text

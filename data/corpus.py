@@ -26,6 +26,7 @@ def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -
     val = _given_shards(config.val_source or config.source, "val", config, seq_len, train_tokens, say)
     train = _given_shards(config.source, "train", config, seq_len, train_tokens, say)
     if train is None or val is None:
+        texts: tuple[Text, Text | None]
         if train is not None:
             texts = Text([], "train", config), find_text(config.val_source, "val", config, say)
         elif val is not None:

@@ -19,15 +19,16 @@ from .config import HUB_PREFIX, DataConfig, DataError
 COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 MAX_RECORD_CHARS = 1 << 26
-BLOCK_CHARS = 1 << 20
+BLOCK_CHARS = 1 << 16
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a]|\A%PDF-")
 
 
 def read_file(path: Path, config: DataConfig) -> Iterator[bytes]:
     """A plain file is one document, of any size. JSON Lines and Parquet hold one in each record."""
-    if _format(path) == ".parquet":
+    kind, _ = suffixes(path)
+    if kind == ".parquet":
         return _documents(_parquet_records(path, config), f"{path}, row", config)
-    if _format(path) in JSON_LINES:
+    if kind in JSON_LINES:
         return _documents(_json_records(path, config), f"{path}, line", config)
     return _plain_text(path, config)
 
@@ -39,7 +40,7 @@ def read_hub(name: str, config: DataConfig) -> Iterator[bytes]:
 
 def is_binary(path: Path, config: DataConfig) -> bool:
     """Whether a file is no kind of text. Text in the wrong encoding is not binary: reading it says what to set."""
-    if _format(path) in (".txt", ".md", ".parquet", *JSON_LINES):
+    if suffixes(path)[0] in (".txt", ".md", ".parquet", *JSON_LINES):
         return False
     with _open_bytes(path) as file:
         head = file.read(8192)
@@ -52,10 +53,6 @@ def suffixes(path: Path) -> tuple[str, str]:
     """The lower-case extensions of a file's format and of its compression: all that reading takes from its name."""
     last = path.suffix.lower()
     return (Path(path.stem).suffix.lower(), last) if last in COMPRESSED else (last, "")
-
-
-def _format(path: Path) -> str:
-    return suffixes(path)[0]
 
 
 @contextmanager
@@ -92,12 +89,12 @@ def _to_utf8(text: str, path: Path, first_line: int, config: DataConfig) -> byte
     except UnicodeEncodeError as error:
         bad = error.start
     line = first_line + text.count("\n", 0, bad)
-    raise _wrong_encoding(f"{path}, line {line}", config)
+    raise _wrong_encoding(f"{path}, line {line}", config, " (it holds a NUL)" if text[bad] == "\0" else "")
 
 
-def _wrong_encoding(place: str, config: DataConfig) -> DataError:
+def _wrong_encoding(place: str, config: DataConfig, sign: str = "") -> DataError:
     return DataError(
-        f"{place}: not {config.encoding} text; set data.encoding (--encoding for prepare) to the file's own, "
+        f"{place}: not {config.encoding} text{sign}; set data.encoding (--encoding for prepare) to the file's own, "
         "such as cp1252 or utf-16"
     )
 

@@ -46,28 +46,20 @@ class Text:
 
 def find_text(source: str | list[str] | None, split: str, config: DataConfig, say: Say) -> Text:
     """A folder or a glob gives its text files in name order. A file that is named twice is read once."""
-    parts: dict[Path | str, Path | str] = {}
-    for name in as_list(source):
-        if name == FINEWEB:
-            raise DataError(f"{FINEWEB} is tokens, not text; use it alone, as data.source={FINEWEB}")
-        for part in _text_files(name, config, say) if is_local(name) else [name]:
-            parts.setdefault(_identity(part), part)
-    return Text(list(parts.values()), split, config)
+    return Text(list(_parts(source, config, say).values()), split, config)
 
 
 def find_splits(config: DataConfig, say: Say) -> tuple[Text, Text | None]:
     """The training text, less any file of the validation text; and that, or None if it is to be held out."""
-    train = find_text(config.source, "train", config, say)
-    if not config.val_source:
-        return train, Text([STDLIB], "val", config) if train.parts == [STDLIB] else None
-    val = find_text(config.val_source, "val", config, say)
-    taken = {_identity(part) for part in val.parts} - {STDLIB}
-    parts = [part for part in train.parts if _identity(part) not in taken]
-    if not parts:
+    train, val = _parts(config.source, config, say), _parts(config.val_source, config, say)
+    if not val and list(train) == [STDLIB]:
+        val = train
+    kept = [part for real, part in train.items() if real not in val or real == STDLIB]
+    if not kept:
         raise DataError("all the training text is validation text too; leave out data.val_source (--val for prepare)")
-    if len(parts) < len(train.parts):
-        say(f"left {len(train.parts) - len(parts)} validation file(s) out of the training text")
-    return Text(parts, "train", config), val
+    if len(kept) < len(train):
+        say(f"left {len(train) - len(kept)} validation file(s) out of the training text")
+    return Text(kept, "train", config), Text(list(val.values()), "val", config) if val else None
 
 
 def expand(name: str) -> list[Path]:
@@ -83,39 +75,47 @@ def expand(name: str) -> list[Path]:
     return [base / match for match in sorted(matches)]
 
 
-def _identity(part: Path | str) -> Path | str:
-    return part.resolve() if isinstance(part, Path) else part
+def _parts(source: str | list[str] | None, config: DataConfig, say: Say) -> dict[str, Path | str]:
+    """Each part under its real path, which is the same through any link."""
+    parts: dict[str, Path | str] = {}
+    for name in as_list(source):
+        if name == FINEWEB:
+            raise DataError(f"{FINEWEB} is tokens, not text; use it alone, as data.source={FINEWEB}")
+        parts.update(_text_files(name, config, say) if is_local(name) else {name: name})
+    return parts
 
 
-def _text_files(name: str, config: DataConfig, say: Say) -> list[Path]:
-    files: list[Path] = []
-    hidden: list[Path] = []
-    for path in expand(name):
-        _walk(path, files, hidden, set())
-    text = [path for path in files if path.is_file() and not is_binary(path, config)]
+def _text_files(name: str, config: DataConfig, say: Say) -> dict[str, Path]:
+    text: dict[str, Path] = {}
+    binary: list[str] = []
+    hidden: list[str] = []
+    seen: set[str] = set()
+
+    def visit(entry: Path | os.DirEntry[str], real: str) -> None:
+        if real in seen:  # links can form a loop
+            return
+        seen.add(real)
+        if entry.is_dir():
+            for child in sorted(os.scandir(entry), key=lambda child: child.name):
+                if child.name.startswith(".") or child.name == MANIFEST:
+                    hidden.append(child.name)
+                else:
+                    visit(child, os.path.realpath(child) if child.is_symlink() else f"{real}{os.sep}{child.name}")
+        elif entry.is_file() and not is_binary(path := Path(entry), config):
+            text[real] = path
+        else:
+            binary.append(entry.name)
+
+    try:
+        for match in expand(name):
+            visit(match, os.path.realpath(match))
+    except OSError as error:
+        raise DataError(f"cannot read {error.filename}: {error.strerror}") from None
     if not text:
         raise DataError(f"{name} holds no text; give plain text, JSON Lines or Parquet, in regular files")
-    if skipped := sorted(set(files) - set(text)) + hidden:
-        say(
-            f"{name}: skipped {len(skipped) - len(hidden)} binary and {len(hidden)} hidden file(s) or folder(s), "
-            f"such as {skipped[0].name}"
-        )
+    if skipped := binary + hidden:
+        say(f"{name}: skipped {len(binary)} binary and {len(hidden)} hidden file(s) or folder(s), such as {skipped[0]}")
     return text
-
-
-def _walk(path: Path, files: list[Path], hidden: list[Path], seen: set[Path]) -> None:
-    try:
-        if not path.is_dir():
-            files.append(path)
-        elif path.resolve() not in seen:  # links can form a loop
-            seen.add(path.resolve())
-            for child in sorted(path.iterdir(), key=lambda child: child.name):
-                if child.name.startswith(".") or child.name == MANIFEST:
-                    hidden.append(child)
-                else:
-                    _walk(child, files, hidden, seen)
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _until(blocks: Iterator[np.ndarray], count: int, end_of_text: int) -> Iterator[np.ndarray]:

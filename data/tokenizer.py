@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 MARKER = "<|endoftext|>"
 GPT2_REPO = "openai-community/gpt2"
 MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
+# GPT-2's split into words. The group lets the regex engine match its common cases without backtracking.
+PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s++$|\s+(?!\S)|\s"
 
 # GPT-2 numbers the visible Latin-1 bytes first. Its files spell those as themselves, and the rest from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
@@ -61,12 +63,11 @@ class Tokenizer:
     @cached_property
     def encoding(self) -> "tiktoken.Encoding":
         import tiktoken
-        from tiktoken_ext.openai_public import r50k_pat_str
 
         tokens = (spelling.translate(_LETTER_TO_BYTE).encode("latin-1") for spelling in self._spellings())
         return tiktoken.Encoding(
             f"gpt2-{self.vocab_size}",
-            pat_str=r50k_pat_str,
+            pat_str=PATTERN,
             mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
             special_tokens={MARKER: self.end_of_text},
         )

@@ -115,6 +115,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
         ("a.jsonl", b'{"text": "x"}\n{"text": "caf\xe9"}', "line 2: not utf-8"),
         ("a.json", '[{"text": "x"}]', "line 1: not a JSON object"),
         ("notes.log", "wide".encode("utf-16"), "line 1: not utf-8"),
+        ("a.txt", "one\ntwo\0", "line 2: .* holds a NUL"),
         ("a.parquet", "text", "cannot read .* as Parquet"),
         ("a.zip", b"PK\3\4\0\0", "holds no text"),
     ],

@@ -9,8 +9,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tiktoken
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiktoken_ext.openai_public import r50k_pat_str
 
 from gpt_speedrun.data import DataError, Tokenizer, bulk
 from gpt_speedrun.data.stdlib import read_stdlib
@@ -19,6 +21,13 @@ tokenizer = cache(Tokenizer)
 WHITESPACE = [chr(code) for code in range(0x3001) if chr(code).isspace()]
 FRAGMENTS = [*"ab'.,<|>_09é東の。🙂", " ", " ", "\n", "\n\n", "'s", "'ll", " the", "<|endoftext|>", "endoftext"]
 awkward_text = st.lists(st.sampled_from(FRAGMENTS) | st.sampled_from(WHITESPACE) | st.text(max_size=2)).map("".join)
+
+
+@cache
+def reference(vocab_size):
+    """tiktoken, with its own pattern for GPT-2."""
+    ranks = {tokenizer(50257).decode_bytes([token]): token for token in range(vocab_size - 1)}
+    return tiktoken.Encoding("reference", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
 
 def encode_all(parts, vocab_size):
@@ -46,8 +55,9 @@ def test_a_smaller_vocabulary_is_the_start_of_gpt2(vocab_size):
 @settings(max_examples=200, deadline=None)
 @given(documents=st.lists(awkward_text, min_size=1, max_size=4))
 def test_bulk_encoding_matches_tiktoken(vocab_size, documents):
-    one = tokenizer(vocab_size)
-    expected = [token for text in documents for token in (one.end_of_text, *one.encode(text))]
+    encoded = [reference(vocab_size).encode_ordinary(text) for text in documents]
+    assert [tokenizer(vocab_size).encode(text) for text in documents] == encoded
+    expected = [token for ids in encoded for token in (vocab_size - 1, *ids)]
     assert encode_all([bulk.SEPARATOR + text.encode() for text in documents], vocab_size) == expected
 
 
@@ -70,6 +80,8 @@ def test_one_long_document_is_unchanged_by_batching(language):
 def test_text_with_no_word_ending_is_refused_past_the_limit():
     with pytest.raises(DataError, match="4,194,304 bytes, the limit"):
         encode_all([b"a" * (bulk.BATCH_BYTES + 1)], 257)
+    with pytest.raises(DataError, match="too long a run of whitespace"):
+        encode_all([b"\t" * 2_000_000 + b"a"], 8192)
 
 
 @pytest.mark.parametrize("vocab_size", [257, 1000])

@@ -1,7 +1,7 @@
 """Time `prepare` on text as many files and as one, beside nanoGPT's way: `datasets.map` over tiktoken.
 
-`prepare` is timed as a whole process, from start to exit. The peer is timed from `map` until its tokens are on disk,
-on as many processes as there are cores, with its imports done and the same documents already in an Arrow file.
+`prepare` is timed as a whole process. The peer, on as many processes as there are cores, is timed from its imports
+until its tokens are on disk, and again from `map` on, when the documents are already in an Arrow file.
 """
 
 import os
@@ -31,12 +31,12 @@ def run(args: Namespace) -> None:
         folder = Path(scratch)
         files = _write_text(args.source, args.megabytes, folder)
         print(f"{args.megabytes:g} MB of text on {usable_cores()} cores")
-        for label, name in (f"{files:,} files", "many"), ("one file", "one.txt"):
-            seconds, peak = _time_prepare(folder / name, folder / f"shards of {name}")
-            print(f"prepare, {label:<16}{seconds:6.1f} s {args.megabytes / seconds:6.1f} MB/s, peak {peak:.0f} MB")
+        ours = [_time_prepare(folder / name, folder / f"shards of {name}") for name in ("many", "one.txt")]
+        for label, (seconds, peak) in zip((f"{files:,} files", "one file"), ours, strict=True):
+            print(f"{f'prepare, {label}':<30}{seconds:7.2f} s, peak memory {peak:.0f} MB")
         if not args.no_peer:
-            seconds = _time_nanogpt(folder)
-            print(f"{'datasets.map + tiktoken':<25}{seconds:6.1f} s {args.megabytes / seconds:6.1f} MB/s")
+            for label, seconds in zip((f"{files:,} files", "from Arrow"), _time_nanogpt(folder), strict=True):
+                print(f"{f'datasets.map, {label}':<30}{seconds:7.2f} s")
 
 
 def _write_text(source: list[str], megabytes: float, folder: Path) -> int:
@@ -70,7 +70,8 @@ def _time_prepare(source: Path, out: Path) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
-def _time_nanogpt(folder: Path) -> float:
+def _time_nanogpt(folder: Path) -> tuple[float, float]:
+    start = time.perf_counter()
     import datasets
     import numpy as np
 
@@ -85,9 +86,10 @@ def _time_nanogpt(folder: Path) -> float:
     datasets.disable_progress_bars()
     encoding = Tokenizer().encoding
     documents = datasets.Dataset.from_generator(read, cache_dir=str(folder / "arrow"))
-    start = time.perf_counter()
+    loaded = time.perf_counter()
     encoded = documents.map(tokenize, remove_columns=["text"], num_proc=usable_cores(), new_fingerprint="encoded")
     with (folder / "train.bin").open("wb") as file:
         for batch in encoded.with_format("numpy").iter(1024):
             np.concatenate(batch["ids"]).astype(np.uint16).tofile(file)
-    return time.perf_counter() - start
+    end = time.perf_counter()
+    return end - start, end - loaded

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 # On a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
 PLAIN_CONTEXT = 256
+BLOCK = 128  # FlexAttention skips or keeps squares of this many queries and keys
 
 Mask = Tensor | BlockMask | None  # None is plainly causal
 
@@ -46,9 +47,23 @@ def dense_mask(documents: Tensor, window: Tensor, start: int = 0) -> Tensor:
     return visibility(documents, window)(row, row, time[start:, None], time)
 
 
-def block_mask(documents: Tensor, window: Tensor) -> BlockMask:
-    rows, time = documents.shape
-    return create_block_mask(visibility(documents, window), rows, None, time, time, device=documents.device)
+def block_mask(documents: Tensor, window: Tensor) -> Mask:
+    """The same for compiled FlexAttention, worked out from each block's first and last token.
+
+    `create_block_mask` would test every pair of tokens: gigabytes at each step, in rows of 16,384.
+    """
+    if documents.size(1) % BLOCK:
+        return dense_mask(documents, window)
+    first, last = documents[:, None, ::BLOCK], documents[:, None, BLOCK - 1 :: BLOCK]  # [rows, 1, blocks]
+    start = torch.arange(0, documents.size(1), BLOCK, device=documents.device)
+    gap = start[:, None] - start  # from a block of keys to a block of queries
+    some = (gap >= 0) & (gap - BLOCK + 1 < window) & (first[..., :, None] <= last[..., None, :])
+    every = (gap > 0) & (gap + BLOCK - 1 < window) & (last[..., :, None] == first[..., None, :])
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        return blocks.sum(-1, dtype=torch.int32), (~blocks).int().argsort(dim=-1, stable=True).int()
+
+    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, visibility(documents, window))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:

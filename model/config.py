@@ -42,6 +42,8 @@ class ModelConfig:
     tie_head: bool = False
     # Mix the input embedding into the stream before each block, with learned weights.
     shortcut: bool = True
+    # Add each output of the first half of the blocks to the input of its mirror image, with a learned weight.
+    skips: bool = False
     # Tables of per-token vectors added to attention's values. Layer i reads table i modulo this; 0 is off.
     value_embeddings: int = 1
     # The longest n-gram with a hashed table: 2 is bigrams, 3 adds trigrams, and 0 or 1 is off.
@@ -52,6 +54,8 @@ class ModelConfig:
     softcap: float = 15.0
     # Triton kernels, their PyTorch twins, or (auto) the kernels on a GPU that runs them correctly.
     kernels: Literal["auto", "triton", "torch"] = "auto"
+    # Compute the training logits in FP8 on a card that has it. Gradients and validation keep the usual precision.
+    fp8_head: bool = False
 
     @property
     def heads(self) -> int:

@@ -1,23 +1,22 @@
 """The GPT. Weights are fp32; activations and matrix products use `dtype`."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import KVCache, Mask, attend, block_mask, dense_mask
+from .attention import KVCache, Mask, attend, dense_mask
 from .config import ModelConfig, ModelError
+from .kernels.choice import Kernels, choose
 from .kernels.cross_entropy import exponentiate, softcap
+from .kernels.rotary import rms, rotary_angles, rotate
 from .loss import head_loss
 from .sampler import Candidates
 
 VOCAB_MULTIPLE = 64  # tables and the head are padded to this, for aligned matrix products
 HASH_MULTIPLIER, HASH_MODULUS = 1_000_003, 2**31 - 1
-
-
-def rms(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
 
 class Norm(nn.Module):
@@ -39,14 +38,17 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(self.weight.numel() // shape[-1])) if bias else None
 
+    def cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        return self.weight.flatten(0, -2).to(dtype), None if self.bias is None else self.bias.to(dtype)
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.flatten(0, -2).to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return F.linear(x, *self.cast(x.dtype))
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, width = config, config.width
+        self.config, self.kernels, width = config, Kernels(), config.width
         self.attention_norm, self.mlp_norm = Norm(config), Norm(config)
         self.qkv, self.out = Linear(3, width, width, bias=config.bias), Linear(width, width, bias=config.bias)
         self.up = Linear(config.mlp_ratio * width, width, bias=config.bias)
@@ -65,10 +67,11 @@ class Block(nn.Module):
             x = x + self.ngram_mix * ngrams
 
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, config.heads, -1)).unbind(2)
-        if config.qk_norm:
-            q, k = rms(q), rms(k)
         if config.positions == "rotary":
-            q, k = rotate(q, angles), rotate(k, angles)
+            turn = self.kernels.norm_rotate if config.qk_norm else rotate
+            q, k = turn(q, angles), turn(k, angles)
+        elif config.qk_norm:
+            q, k = rms(q), rms(k)
         if self.value_mix is not None:
             v = v + self.value_mix * values.view_as(v)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # [rows, heads, time, head_dim]
@@ -77,20 +80,9 @@ class Block(nn.Module):
         y = attend(q, k, v, mask, config.attention_scale or q.size(-1) ** -0.5)
         x = x + self.out(y.transpose(1, 2).flatten(2))
 
-        h = self.up(self.mlp_norm(x))
-        return x + self.down(h.relu().square() if config.activation == "relu2" else F.gelu(h))
-
-
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    (u, v), (cos, sin) = x.chunk(2, dim=-1), angles[:, :, None]
-    return torch.cat([u * cos + v * sin, v * cos - u * sin], dim=-1).to(x.dtype)
-
-
-def rotary_angles(context: int, head_dim: int) -> Tensor:
-    """[2, context, head_dim / 2]: cosines and sines. Half of the channel pairs do not turn."""
-    frequencies = F.pad(1024 ** -torch.linspace(0, 1, head_dim // 4), (0, head_dim // 4))
-    angles = torch.outer(torch.arange(context), frequencies)
-    return torch.stack([angles.cos(), angles.sin()])
+        if config.activation == "gelu":
+            return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return x + self.kernels.relu2_mlp(self.mlp_norm(x), *self.up.cast(x.dtype), *self.down.cast(x.dtype))
 
 
 class GPT(nn.Module):
@@ -119,11 +111,12 @@ class GPT(nn.Module):
         self.ngrams = nn.ParameterList(table(config.ngram_rows) for _ in range(config.ngrams - 1))
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.ngram_mix = nn.Parameter(torch.empty(())) if config.ngrams > 1 else None
+        self.skip_mix = nn.Parameter(torch.empty(config.layers // 2)) if config.skips and config.layers > 1 else None
         self.input_norm = Norm(config) if config.zero_init else nn.Identity()
         self.norm = Norm(config)
         self.head = Linear(rows, config.width, bias=config.bias)
         self.register_buffer("angles", rotary_angles(context, config.width // config.heads), persistent=False)
-        self.exponentiate = exponentiate
+        self.kernels, self.notices = Kernels(), list[str]()
 
     def roles(self) -> dict[str, tuple[nn.Parameter, str]]:
         """Each parameter by name, with the role by which a router picks its optimizer."""
@@ -157,6 +150,8 @@ class GPT(nn.Module):
                     module.shortcut[0] = 1
                 if module.value_mix is not None:
                     module.value_mix.fill_(0.5)
+        if self.skip_mix is not None:
+            self.skip_mix.fill_(1)
         for table in (self.token, self.position):
             normal(table, 1 if zero_init else 0.02)
         for table in self.values:
@@ -195,8 +190,12 @@ class GPT(nn.Module):
         x = x0 = self.input_norm(x).to(self.dtype)
         ngrams = sum(ngram_rows[1:], ngram_rows[0]).to(self.dtype) if ngram_rows else x0
         values = [rows.to(self.dtype) for rows in value_rows] or [x0]
+        outputs: list[Tensor] = []
         for i, block in enumerate(self.blocks):
+            if self.skip_mix is not None and (mirror := len(self.blocks) - 1 - i) < len(self.skip_mix):
+                x = x + self.skip_mix[mirror] * outputs[mirror]
             x = block(x, x0, ngrams, values[i % len(values)], angles, mask, caches[i] if caches else None)
+            outputs.append(x)
         if self.ngram_mix is not None:
             x = x + self.ngram_mix * ngrams
         return self.norm(x)
@@ -205,9 +204,11 @@ class GPT(nn.Module):
         if not (self.config.document_mask or window or start):
             return None
         # End-of-text is the last id, and opens a document.
-        documents = (ids == self.vocab_size - 1).cumsum(1) if self.config.document_mask else torch.zeros_like(ids)
-        reach = torch.full((), window or self.context, device=ids.device)
-        return block_mask(documents, reach) if ids.is_cuda and not start else dense_mask(documents, reach, start)
+        opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
+        documents = opens.cumsum(1, dtype=torch.int32)
+        # A tensor, so that one compiled graph serves every window.
+        reach = torch.full((), min(window or self.context, self.context), dtype=torch.int32, device=ids.device)
+        return dense_mask(documents, reach, start) if start else self.kernels.mask(documents, reach)
 
     def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
         """What the head reads, [rows, time, width], for the positions of `ids` that `caches` do not hold yet."""
@@ -217,7 +218,7 @@ class GPT(nn.Module):
 
     def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
-        return head_loss(x, weight, bias, targets.flatten(), self.vocab_size, cap, self.exponentiate, candidates)
+        return head_loss(x, weight, bias, targets.flatten(), self.vocab_size, cap, self.kernels, candidates)
 
     def forward(self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None) -> Tensor:
         """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
@@ -235,9 +236,23 @@ class GPT(nn.Module):
         return softcap(z.float(), self.config.softcap)[0]
 
     def accelerate(self, compile: bool) -> None:
+        """Take up the kernels that pass a trial on this device, and compile. `notices` says how the trials went."""
+        self.kernels, self.notices = choose(self.config, self.head.weight, self.dtype, compile)
         if compile:
             self.trunk = torch.compile(self.trunk, dynamic=False)  # type: ignore[method-assign]
-            self.exponentiate = torch.compile(exponentiate, dynamic=False)
+            if self.kernels.exponentiate is exponentiate:
+                self.kernels = replace(self.kernels, exponentiate=torch.compile(exponentiate, dynamic=False))
+        for block in self.modules():
+            if isinstance(block, Block):
+                block.kernels = self.kernels
+
+    def flops_per_token(self, window: int = 0, candidates: int = 0) -> float:
+        """The matrix products of a forward and a backward pass. Attention counts only the keys that a query sees,
+        and not at all under a document mask, where that depends on the text."""
+        config, reach = self.config, min(window or self.context, self.context)
+        keys = 0 if config.document_mask else reach * (1 - (reach - 1) / (2 * self.context))
+        block = (4 + 2 * config.mlp_ratio) * config.width + 2 * keys
+        return 6 * config.width * (config.layers * block + (candidates or self.vocab_size))
 
     def bytes_per_token(self) -> int:
         """A generous estimate of the activations that one token keeps for the backward pass."""

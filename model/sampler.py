@@ -41,4 +41,7 @@ class CandidateSampler:
         order = random.permutation(len(self.chances))
         ends = np.cumsum(self.chances[order])[:-1]
         ids = order[np.searchsorted(ends, random.random() + np.arange(self.size), side="right")]
-        return Candidates(torch.from_numpy(ids).to(self.log_chance.device, non_blocking=True), self.log_chance)
+        drawn = torch.from_numpy(ids)
+        if self.log_chance.is_cuda:  # a copy from memory that is not pinned may wait for the GPU
+            drawn = drawn.pin_memory()
+        return Candidates(drawn.to(self.log_chance.device, non_blocking=True), self.log_chance)

@@ -8,7 +8,7 @@ caller scores itself). Both versions return, for each row,
     slopes   exp(y - shift) · cap′(z), the derivative of `total` in z, in z's dtype
 
 Nothing is divided by the total here. The caller folds that into the far smaller matrices on either side, so capped
-logits are read once.
+logits are read once. The Triton version writes the slopes over z.
 """
 
 import torch

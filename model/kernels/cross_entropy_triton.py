@@ -1,0 +1,56 @@
+"""The loss's pass over a chunk of logits, written back in place. The twin is `cross_entropy.exponentiate`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MAX_BLOCK = 4096
+
+
+@triton.jit
+def loss_kernel(  # type: ignore[no-untyped-def]
+    z, offsets, skip, shifts, totals, COLUMNS: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0)
+    z += row.to(tl.int64) * COLUMNS  # 32 bits overflow at 42,691 rows of GPT-2's logits
+    lane, skipped = tl.arange(0, BLOCK), tl.load(skip + row)
+
+    shift = 0.0
+    if CAP == 0:
+        highest = tl.full((BLOCK,), float("-inf"), tl.float32)
+        for start in range(0, COLUMNS, BLOCK):
+            column = start + lane
+            y = tl.load(z + column, column < COLUMNS, 0.0).to(tl.float32)
+            highest = tl.maximum(highest, y + tl.load(offsets + column, column < COLUMNS, float("-inf")))
+        shift = tl.max(highest, 0)
+
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, COLUMNS, BLOCK):
+        column = start + lane
+        y = tl.load(z + column, column < COLUMNS, 0.0).to(tl.float32)
+        ratio = 1.0 if CAP == 0 else CAP * tl.rsqrt(y * y + CAP * CAP)
+        y = y * ratio + tl.load(offsets + column, column < COLUMNS, float("-inf"))
+        term = tl.where(column == skipped, 0.0, tl.exp(y - shift))
+        total += term
+        tl.store(z + column, (term * ratio * ratio * ratio).to(z.dtype.element_ty), column < COLUMNS)
+    tl.store(shifts + row, shift)
+    tl.store(totals + row, tl.sum(total, 0))
+
+
+@torch.library.custom_op("gpt_speedrun::exponentiate_", mutates_args=("z",))
+def exponentiate_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    rows, columns = z.shape
+    shifts, totals = offsets.new_empty(rows), offsets.new_empty(rows)
+    block = min(MAX_BLOCK, triton.next_power_of_2(columns))
+    with torch.cuda.device_of(z):
+        loss_kernel[(rows,)](z, offsets, skip, shifts, totals, columns, cap, block, num_warps=8)
+    return shifts, totals
+
+
+exponentiate_.register_fake(lambda z, offsets, skip, cap: (offsets.new_empty(len(z)), offsets.new_empty(len(z))))
+
+
+def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
+    z = z.contiguous()
+    return *exponentiate_(z, offsets.contiguous(), skip.contiguous(), cap), z

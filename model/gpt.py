@@ -235,9 +235,10 @@ class GPT(nn.Module):
         z = self.head(self.features(ids, window, caches))[..., : self.vocab_size]
         return softcap(z.float(), self.config.softcap)[0]
 
-    def accelerate(self, compile: bool) -> None:
+    def accelerate(self, compile: bool, windows: bool = False) -> None:
         """Take up the kernels that pass a trial on this device, and compile. `notices` says how the trials went."""
-        self.kernels, self.notices = choose(self.config, self.head.weight, self.dtype, compile)
+        flex = compile and (windows or self.config.document_mask)  # uncompiled, it would store every score
+        self.kernels, self.notices = choose(self.config, self.head.weight, self.dtype, flex)
         if compile:
             self.trunk = torch.compile(self.trunk, dynamic=False)  # type: ignore[method-assign]
             if self.kernels.exponentiate is exponentiate:

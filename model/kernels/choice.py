@@ -106,7 +106,7 @@ def fault(name: str, trials: Trials) -> str | None:
     return None
 
 
-def candidates(config: ModelConfig, capability: tuple[int, int], dtype: torch.dtype, compile: bool) -> list[str]:
+def promising(config: ModelConfig, capability: tuple[int, int], dtype: torch.dtype, flex: bool) -> list[str]:
     """The fields that the model uses and that a card of this compute capability can speed up. A CPU has (0, 0)."""
     modern = capability >= (8, 0) and dtype == torch.bfloat16
     triton = config.kernels == "triton" or (config.kernels == "auto" and modern)
@@ -115,16 +115,16 @@ def candidates(config: ModelConfig, capability: tuple[int, int], dtype: torch.dt
         "norm_rotate": triton and config.qk_norm and config.positions == "rotary",
         "relu2_mlp": triton and config.activation == "relu2",
         "projection": config.fp8_head and modern and capability >= (8, 9),
-        "mask": compile and capability >= (8, 0),
+        "mask": flex and capability >= (8, 0),
     }
     return [name for name in wanted if wanted[name]]
 
 
-def choose(config: ModelConfig, head: Tensor, dtype: torch.dtype, compile: bool) -> tuple[Kernels, list[str]]:
+def choose(config: ModelConfig, head: Tensor, dtype: torch.dtype, flex: bool) -> tuple[Kernels, list[str]]:
     """The kernels for a model with this `head` weight, and the lines that belong in the run's log."""
     capability = torch.cuda.get_device_capability(head.device) if head.is_cuda else (0, 0)
     trials, chosen, lines = Trials(config, len(head), head.device, dtype), {}, []
-    for name in candidates(config, capability, dtype, compile):
+    for name in promising(config, capability, dtype, flex):
         if not (reason := fault(name, trials)):
             chosen[name] = load(name)
         elif config.kernels == "triton" and name in TRITON_MODULES:

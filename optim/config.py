@@ -132,7 +132,7 @@ class SoftmaxMuonConfig:
     # Added to K's eigenvalues, as a fraction of their mean.
     damping: float = 1e-4
     # Newton-Schulz iterations for K's inverse root.
-    iterations: int = 7
+    iterations: int = 6
 
 
 @dataclass

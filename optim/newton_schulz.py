@@ -26,8 +26,9 @@ COEFFICIENTS: dict[str, list[Triple]] = {
     "original": [(3.4445, -4.7750, 2.0315)],
     "track3": [(2.0, -1.5, 0.5)],
 }
-# Polar Express diverges just above 1, where rounding could put the largest singular value.
-MARGINS = {"polar_express": 1.02, "original": 1.0, "track3": 1.0}
+# The steep polynomials diverge just above the range that they were fitted to, where rounding could put a singular
+# value. So X is divided by the first of these margins at the start, and by the second after a Gram pair in bf16.
+MARGINS = {"polar_express": (1.02, 1.1), "original": (1.0, 1.05), "track3": (1.0, 1.0)}
 
 
 def triples(coefficients: str, iterations: int) -> list[Triple]:
@@ -39,38 +40,50 @@ def orthogonalize(
     x: Tensor, coefficients: str = "polar_express", iterations: int = 5, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Moves the singular values of each matrix of the stack `x` towards 1, working in `dtype`. `x` is not changed."""
+    margin, pair_margin = MARGINS[coefficients]
     norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
-    x = (x / norm.mul_(MARGINS[coefficients]).clamp_min_(1e-20)).to(dtype or x.dtype)
-    short, long = sorted(x.shape[1:])
+    x = (x / norm.mul_(margin).clamp_min_(1e-20)).to(dtype or x.dtype)
     side = int(x.shape[1] > x.shape[2])
+    # On a long matrix it pays to compose iterations on the small Gram matrix, and multiply X once. Rounding errors
+    # compound there: in bf16 more than two at a time can diverge, and so can a pair with the first, the steepest.
+    short, long = sorted(x.shape[1:])
+    paired = short >= 32 and long > 2.5 * short
     steps = triples(coefficients, iterations)
-    # Iterating on the small Gram matrix pays from an aspect of 1.5. Its rounding errors grow with each iteration,
-    # fastest in the first two, so it is formed afresh after those and then after every third.
-    starts = [0, *range(2, iterations, 3)] if long > 1.5 * short else list(range(iterations))
-    for start, end in zip(starts, [*starts[1:], iterations], strict=True):
-        q = _multiplier(gram(x, side), steps[start:end])
-        x = product(x, q) if side else product(q, x)
+    while steps:
+        count = 2 if paired and 2 <= len(steps) < iterations else 1
+        now, steps = steps[:count], steps[count:]
+        r = gram(x, side)
+        if count == 1:
+            a, b, c = now[0]
+            z = symmetric_product(r, r, r, c, b)
+            x = product(*((x, z) if side else (z, x)), x, beta=a)
+        else:
+            q = _multiplier(r, now)
+            if steps and q.dtype.itemsize == 2:
+                q /= pair_margin
+            x = product(x, q) if side else product(q, x)
     return x
 
 
 def inverse_root(k: Tensor, iterations: int) -> Tensor:
-    """K^(−½) for a stack of positive definite K. Seven iterations reach eigenvalues down to 1e-6 of its norm."""
-    scale = torch.linalg.vector_norm(k, dim=(1, 2), keepdim=True).mul_(MARGINS["polar_express"] ** 2).clamp_min_(1e-30)
-    return _multiplier(k / scale, triples("polar_express", iterations)).mul_(scale.rsqrt_())
+    """K^(−½) for a stack of positive definite K. Six iterations reach eigenvalues of 1e-6 of its norm, within 3%."""
+    scale = torch.linalg.vector_norm(k, dim=(1, 2), keepdim=True).mul_(MARGINS["polar_express"][0] ** 2)
+    return _multiplier(k / scale.clamp_min_(1e-30), triples("polar_express", iterations)).mul_(scale.rsqrt_())
 
 
 def _multiplier(r: Tensor, steps: Sequence[Triple]) -> Tensor:
-    """The Q for which Q X is the result of these iterations, from R = X Xᵀ alone."""
-    q = p = _polynomial(r, steps[0])
+    """The Q for which Q X is the result of these iterations, from R = X Xᵀ alone.
+
+    Each factor aI + Z is applied as aM + ZM, since adding a to Z's diagonal would round it once more.
+    """
+    a, b, c = steps[0]
+    z = symmetric_product(r, r, r, c, b)
+    q = z.clone()
+    q.diagonal(dim1=1, dim2=2).add_(a)
     for triple in steps[1:]:
-        r = symmetric_product(symmetric_product(p, r), p)
-        p = _polynomial(r, triple)
-        q = symmetric_product(q, p)
+        r = symmetric_product(r, z, r, beta=a)
+        r = symmetric_product(z, r, r, beta=a)
+        a, b, c = triple
+        z = symmetric_product(r, r, r, c, b)
+        q = symmetric_product(z, q, q, beta=a)
     return q
-
-
-def _polynomial(r: Tensor, triple: Triple) -> Tensor:
-    a, b, c = triple
-    p = symmetric_product(r, r, r, alpha=c, beta=b)
-    p.diagonal(dim1=1, dim2=2).add_(a)
-    return p

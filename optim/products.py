@@ -1,5 +1,6 @@
 """Batched matrix products, each by the fastest route that the device has. Stacks are [batch, rows, columns]."""
 
+import math
 from functools import cache
 
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Multiply-adds in one matrix product from which a detour pays for its overhead on a CPU.
-ONEDNN_FROM, HALVES_FROM = 2**23, 2**28
+ONEDNN_FROM, BANDS_FROM = 2**23, 2**28
+BAND = 256  # rows
 
 
 @cache
@@ -18,12 +20,23 @@ def _blas_is_narrow() -> bool:
     return "AMD" in name and wide and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right."""
+def product(left: Tensor, right: Tensor, add: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    """left @ right, or with `add`, beta·add + alpha·left @ right."""
     (batch, rows, inner), columns = left.shape, right.shape[2]
-    if left.dtype != torch.float32 or not left.is_cpu or rows * inner * columns < ONEDNN_FROM or not _blas_is_narrow():
-        return torch.bmm(left, right) if batch > 1 else torch.mm(left[0], right[0])[None]
-    # torch.bmm never gives fp32 to oneDNN, but these layers do, and each takes one layout of `left` with no copy.
+    if left.dtype == torch.float32 and left.is_cpu and rows * inner * columns >= ONEDNN_FROM and _blas_is_narrow():
+        out = _onednn_product(left, right)
+        return out if add is None else out.mul_(alpha).add_(add, alpha=beta)
+    if batch > 1:
+        return torch.bmm(left, right) if add is None else torch.baddbmm(add, left, right, alpha=alpha, beta=beta)
+    # The batched forms would copy a slice of one matrix.
+    if add is None:
+        return torch.mm(left[0], right[0])[None]
+    return torch.addmm(add[0], left[0], right[0], alpha=alpha, beta=beta)[None]
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """torch.bmm never gives fp32 to oneDNN, but two layers do. Each takes one layout of `left` without a copy."""
+    (batch, rows, _), columns = left.shape, right.shape[2]
     if left.stride(2) != 1:
         signal, kernel = right.reshape(1, -1, columns), left.mT.reshape(-1, rows, 1)
         return F.conv_transpose1d(signal, kernel, groups=batch).view(batch, rows, columns)
@@ -34,44 +47,51 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack(parts) if batch > 1 else parts[0][None]
 
 
-def gram(x: Tensor, side: int) -> Tensor:
+def gram(x: Tensor, side: int, dtype: torch.dtype | None = None) -> Tensor:
     """X Xᵀ for side 0, the rows; Xᵀ X for side 1, the columns."""
-    return symmetric_product(x.mT, x) if side else symmetric_product(x, x.mT)
+    return symmetric_product(x.mT, x, dtype=dtype) if side else symmetric_product(x, x.mT, dtype=dtype)
 
 
 def symmetric_product(
-    left: Tensor, right: Tensor, add: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0
+    left: Tensor,
+    right: Tensor,
+    add: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """left @ right, or beta·add + alpha·left @ right, when that is known to be symmetric: one triangle is enough."""
-    if left.is_cuda and left.dtype.itemsize == 2 and kernel_fault(left.device, left.dtype) is None:
+    """left @ right, or beta·add + alpha·left @ right, when that is known to be symmetric: one triangle is enough.
+
+    With a `dtype` wider than that of the operands, the result is never rounded to theirs.
+    """
+    operands = left, right, add, alpha, beta, dtype or left.dtype
+    if uses_kernel(left.device, left.dtype) and kernel_fault(left.device, left.dtype) is None:
         from .symmetric_kernel import triton_symmetric_product
 
-        return triton_symmetric_product(left, right, add, alpha, beta)
-    return torch_symmetric_product(left, right, add, alpha, beta)
+        return triton_symmetric_product(*operands)
+    return torch_symmetric_product(*operands)
 
 
-BLOCKS = 3
-def torch_symmetric_product(left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+def torch_symmetric_product(
+    left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
+) -> Tensor:
     """The kernel's twin. A large product on a CPU is done in bands, each from the diagonal to the right edge."""
+    left, right = left.to(dtype), right.to(dtype)
     batch, size, inner = left.shape
-    if not left.is_cpu or size * size * inner < HALVES_FROM or size < 512:
-        return _affine(left, right, add, alpha, beta)
+    if not left.is_cpu or size < 2 * BAND or size * size * inner < BANDS_FROM:
+        return product(left, right, add, alpha, beta)
     out = left.new_empty(batch, size, size)
-    height = -(-size // (BLOCKS*64)) * 64
+    height = BAND * math.ceil(size / (6 * BAND))
     for top in range(0, size, height):
         rows = slice(top, top + height)
-        band = _affine(left[:, rows], right[:, :, top:], None if add is None else add[:, rows, top:], alpha, beta)
+        band = product(left[:, rows], right[:, :, top:], None if add is None else add[:, rows, top:], alpha, beta)
         out[:, rows, top:] = band
         out[:, top + height :, rows] = band[:, :, height:].mT
     return out
 
 
-def _affine(left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
-    if add is None:
-        return product(left, right)
-    if left.is_cpu and left.dtype == torch.float32 and left.shape[1] > 128:
-        return product(left, right).mul_(alpha).add_(add, alpha=beta)
-    return torch.baddbmm(add, left, right, alpha=alpha, beta=beta)
+def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2
 
 
 @cache
@@ -82,7 +102,11 @@ def kernel_fault(device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         from .symmetric_kernel import triton_symmetric_product
 
-        for case in (x, x.mT, None, 1.0, 1.0), (x.mT, x, None, 1.0, 1.0), (square, square, square, 0.5, -1.5):
+        for case in (
+            (x, x.mT, None, 1.0, 1.0, dtype),
+            (x.mT, x, None, 1.0, 1.0, torch.float32),
+            (square, square, square, 0.5, -1.5, dtype),
+        ):
             got, wanted = triton_symmetric_product(*case).float(), torch_symmetric_product(*case).float()
             if not (got - wanted).abs().max() <= 0.02 * wanted.abs().max():
                 return "it disagrees with PyTorch"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .config import ROLES, OptimConfig, OptimError
 from .factors import FactoredOptimizer
+from .products import kernel_fault, uses_kernel
 from .route import Route
 from .schedule import lr_factor, momentum_at
 from .sharding import Ranks, wait
@@ -20,6 +21,8 @@ class Router:
 
     With a `group`, every rank starts from the same weights and its gradients are its share of the whole: they are
     summed, not averaged. `step` and `state_dict` are then collective.
+
+    `compile` changes nothing: the steps are eager, since matrix products take most of their time.
     """
 
     def __init__(
@@ -43,8 +46,10 @@ class Router:
         self._observer = next((route for route in moving if route.name == "softmax_muon"), None)
         self._observed: Tensor | None = None
         self._failures: dict[str, Tensor] = {}
-        # SOAP's first call only finds its bases. A refresh is eager code, with nothing to compile.
-        self.warmup_steps = 2
+        self._vocabulary, self._reported = 0, set[str]()
+        self._device, self._dtype = next(iter(parameters.values()))[0].device, dtype
+        # Enough steps to take every code path, of which SOAP's refresh comes last.
+        self.warmup_steps = max([2] + [route.settings["refresh_every"] + 1 for route in moving if route.name == "soap"])
 
     def table(self) -> str:
         rows = [("role", "optimizer", "lr", "tensors", "parameters")]
@@ -64,9 +69,8 @@ class Router:
     def step(self, step: int, steps: int, lr_scale: float = 1.0) -> None:
         """Takes step number `step`, from 0, of a run of `steps`, and clears the gradients."""
         self._schedule(step, steps, lr_scale)
-        if self._observer is not None and self._observed is not None:
-            self._observer.optimizer.observe(self._observed)
-            self._observed = None
+        if self._observer is not None:
+            self._pass_on_observed(self._observer)
         # Packing sparse rows waits for the device, so unless clipping needs them first they go when all else is queued.
         phases = [self._dense + self._sparse] if self.config.clip else [self._dense, self._sparse]
         gathers = []
@@ -90,12 +94,21 @@ class Router:
             if route.name == "muon":
                 route.group["momentum"] = momentum_at(self.config.schedule, route.settings["momentum"], step, steps)
 
+    def _pass_on_observed(self, head: Route) -> None:
+        """`observe` is collective on the optimizer, so a rank that saw nothing in this step gives it zeros."""
+        seen, self._observed = self._observed, None
+        if not self._vocabulary:
+            length = torch.tensor(0 if seen is None else seen.numel(), device=self._device)
+            self._vocabulary = int(self._ranks.all_reduce(length, dist.ReduceOp.MAX))
+        if self._vocabulary:
+            head.optimizer.observe(torch.zeros(self._vocabulary, device=self._device) if seen is None else seen)
+
     def _clip(self, routes: list[Route]) -> None:
         grads = [grad for route in routes for grad in route.gradients()]
-        squares = torch.zeros((), device=self._all[0].shards[0].param.device)
+        squares = torch.zeros((), device=self._device)
         for grad in grads:
             squares += torch.linalg.vector_norm(grad.coalesce().values() if grad.is_sparse else grad).square()
-        scale = (self.config.clip / (self._ranks.sum(squares).sqrt() + 1e-6)).clamp_max(1.0)
+        scale = (self.config.clip / (self._ranks.all_reduce(squares).sqrt() + 1e-6)).clamp_max(1.0)
         for grad in grads:
             (grad._values() if grad.is_sparse else grad).mul_(scale)
 
@@ -105,16 +118,21 @@ class Router:
                 shard.finish()
             shard.param.grad = None
         if isinstance(route.optimizer, FactoredOptimizer):
-            count = torch.zeros((), dtype=torch.int64, device=route.shards[0].param.device)
-            self._failures[route.role] = self._ranks.sum(count + route.optimizer.failures)
+            count = torch.zeros((), dtype=torch.int64, device=self._device)
+            self._failures[route.role] = self._ranks.all_reduce(count + route.optimizer.failures)
 
     def notices(self) -> list[str]:
-        """Everything so far that belongs in the run's log."""
-        return [
-            f"{self.routes[role]} on {role}: {int(count)} refreshes failed, and the previous result stayed in use"
+        """What has happened since the last call that belongs in the run's log. The counts cover all ranks."""
+        lines = [
+            f"{self.routes[role]} on {role}: {int(count)} failed refreshes so far, each leaving the last result in use"
             for role, count in self._failures.items()
             if count
         ]
+        if uses_kernel(self._device, self._dtype) and (fault := kernel_fault(self._device, self._dtype)):
+            lines.append(f"the symmetric product kernel is replaced by its PyTorch twin: {fault}")
+        lines = [line for line in lines if line not in self._reported]
+        self._reported.update(lines)
+        return lines
 
     def reset(self) -> None:
         """Forgets every step taken and any gradient. The weights are the caller's to restore."""
@@ -137,6 +155,11 @@ class Router:
 
 
 def _check_roles(parameters: Mapping[str, tuple[nn.Parameter, str]]) -> None:
+    if not parameters:
+        raise OptimError("the router was given no parameters")
+    heads = [name for name, (_, role) in parameters.items() if role == "head"]
+    if len(heads) > 1:
+        raise OptimError(f"{' and '.join(heads)} have the role head, which only one parameter may have")
     names: dict[int, str] = {}
     for name, (param, role) in parameters.items():
         if role not in ROLES:

@@ -7,6 +7,7 @@ parameters on any number of ranks, and the ranks hold the same bits because only
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,9 +42,9 @@ class Ranks:
             if piece.numel()
         ]
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.group is not None:
-            dist.all_reduce(tensor, group=self.group)
+            dist.all_reduce(tensor, op, group=self.group)
         return tensor
 
 
@@ -118,7 +119,7 @@ class SparseShard(RowShard):
         mask = torch.zeros(len(self.param), dtype=torch.uint8, device=self.param.device)
         if grad is not None:
             mask.index_fill_(0, rows_of(grad)[0], 1)
-        dist.all_reduce(mask, dist.ReduceOp.MAX, group=self.ranks.group)
+        self.ranks.all_reduce(mask, dist.ReduceOp.MAX)
         self.touched = mask.nonzero()[:, 0]  # its length is needed on the host, so this waits for the device
         self.packed = self.local.new_zeros(len(self.touched), self.param.shape[1])
         if grad is not None:

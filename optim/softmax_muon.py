@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from .base import Group, Optimizer, State, zeros
 from .limits import OptimError
 from .newton_schulz import inverse_root
-from .products import gram
+from .products import gram, product
 
 
 class SoftmaxMuon(Optimizer):
@@ -39,7 +39,7 @@ class SoftmaxMuon(Optimizer):
         mix: float = 0.5,
         probability_beta: float = 0.9,
         damping: float = 1e-4,
-        iterations: int = 7,
+        iterations: int = 6,
         dtype: torch.dtype | None = None,
         process_group: dist.ProcessGroup | None = None,
         first_row: int = 0,
@@ -80,13 +80,14 @@ class SoftmaxMuon(Optimizer):
                         f"observe takes a vector of 1 to {len(param)} probabilities, one for each token, "
                         f"not a tensor of shape {tuple(probabilities.shape)}"
                     )
-                state, weight = self.state_of(param, group), 1 - group["probability_beta"]
+                state = self.state_of(param, group)
                 seen = self._summed(probabilities.to(state["mass"], copy=True))
-                seen /= seen.sum().clamp_min_(1e-30)
-                mine = seen[self.first_row :][: len(param)]
+                total = seen.sum()
+                weight = total.sign() * (1 - group["probability_beta"])  # all zeros say nothing
+                mine = seen[self.first_row :][: len(param)] / total.clamp_min(1e-30)
                 state["vocabulary"] = len(seen)
                 state["probabilities"][: len(mine)].lerp_(mine, weight)
-                state["mass"].lerp_(seen.sum(), weight)
+                state["mass"].lerp_(torch.ones_like(total), weight)
 
     def update(self, group: Group, params: list[Tensor]) -> None:
         for param in params:
@@ -107,14 +108,15 @@ class SoftmaxMuon(Optimizer):
         momentum.lerp_(grad, 1 - group["momentum"])
         y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
         y.sub_(self._summed(y.sum(0)) / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
-        k = self._summed(gram(y[None], 1))
-        root = _damped_inverse_root(k, group["damping"], group["iterations"]).to(y.dtype)
-        y.mul_(scale)
-        y.sub_(self._summed(y.sum(0)) / n)  # B
-        if weight.dtype == y.dtype:
-            weight.addmm_(y, root, alpha=-lr / width**0.5, beta=1 - lr * group["weight_decay"])
-        else:
-            weight.mul_(1 - lr * group["weight_decay"]).add_(y @ root, alpha=-lr / width**0.5)
+        low = y.to(group["dtype"] or y.dtype)[None]
+        # K is never rounded to half precision, which would bury its small eigenvalues.
+        k = self._summed(gram(low if y.is_cuda else y[None], 1, y.dtype))
+        root = _damped_inverse_root(k, group["damping"], group["iterations"])
+        y.copy_(product(low, root.to(low.dtype))[0]).mul_(scale)
+        y.sub_(self._summed(y.sum(0)) / n)  # D = C diag(P)^(−½) Y K^(−½)
+        if group["weight_decay"]:
+            weight.mul_(1 - lr * group["weight_decay"])
+        weight.add_(y, alpha=-lr / width**0.5)
 
     def _summed(self, tensor: Tensor) -> Tensor:
         if self.process_group is not None:
@@ -128,4 +130,4 @@ def _damped_inverse_root(k: Tensor, damping: float, iterations: int) -> Tensor:
     rounding = 4 * torch.finfo(k.dtype).eps * k.shape[1]
     diagonal.add_(diagonal.mean() * max(damping, rounding))
     # On CUDA a program may have switched fp32 products to TF32, which is too coarse for this.
-    return inverse_root(k.double() if k.is_cuda else k, iterations)[0]
+    return inverse_root(k.double() if k.is_cuda else k, iterations)

@@ -61,9 +61,11 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]
         tl.store(out + first + columns * size + rows, result, inside)
 
 
-def triton_symmetric_product(left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+def triton_symmetric_product(
+    left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
+) -> Tensor:
     batch, size, inner = left.shape
-    out = left.new_empty(batch, size, size)
+    out = left.new_empty(batch, size, size, dtype=dtype)
     grid = (batch * triton.cdiv(size, TILE["BLOCK"]) ** 2,)
     added = out if add is None else add.contiguous()
     arguments = (left, right, added, out, size, inner, *left.stride(), *right.stride(), alpha, beta)

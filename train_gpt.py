@@ -10,6 +10,8 @@ CONFIG is a YAML file, a recipe in configs/, or a run folder to resume.
 import math
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +31,7 @@ from gpt_speedrun.harness.config_files import settings, to_yaml
 from gpt_speedrun.harness.errors import one_line_exit
 from gpt_speedrun.harness.interrupts import Interrupts
 from gpt_speedrun.harness.plan import Plan, micro_batches, split
-from gpt_speedrun.harness.progress import say
+from gpt_speedrun.harness.progress import say, warn
 from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
 from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing
@@ -54,18 +56,24 @@ class Parts(NamedTuple):
     micro_rows: int
 
 
-def build(config: Config, ranks: Ranks, plan: Plan, corpus: Corpus) -> Parts:
-    """The model and its optimizers."""
-    dtype = device.choose_dtype(config.train, ranks.device)
-    compiled = device.choose_compile(config.train, ranks.device, say)
-    with ranks.device:
-        model = GPT(config.model, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
-    model.initialise(config.seed)
-    model.accelerate(compiled)
-    router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype, compile=compiled)
-    weight_bytes = sum(p.nbytes for p in model.parameters())
-    micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
-    return Parts(config, ranks, plan, corpus, model, router, micro_rows)
+@contextmanager
+def set_up(config: Config) -> Iterator[Parts]:
+    """Open the data, join the other ranks, and build the model and its optimizers."""
+    device.tune_process(config.train)
+    ranks = Ranks.from_environment()
+    plan = Plan(config.train, config.data.vocab_size, ranks.size)
+    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)
+    with ranks.connected(), memory.out_of_memory_advice():
+        dtype = device.choose_dtype(config.train, ranks.device)
+        compiled = device.choose_compile(config.train, ranks.device, say)
+        with ranks.device:
+            model = GPT(config.model, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
+        model.initialise(config.seed)
+        model.accelerate(compiled, windows=any(config.train.windows))
+        router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype, compile=compiled)
+        weight_bytes = sum(p.nbytes for p in model.parameters())
+        micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
+        yield Parts(config, ranks, plan, corpus, model, router, micro_rows)
 
 
 def count_samplers(parts: Parts) -> dict[int, CandidateSampler]:
@@ -184,29 +192,23 @@ def claim(path: Path, config: Config, fingerprints: dict[str, str]) -> RunFolder
 
 def train(config: Config) -> int:
     """Carry out the run that `config` describes, or what is left of it. Returns the process's exit status."""
-    device.tune_process(config.train)
-    ranks = Ranks.from_environment()
-    plan = Plan(config.train, config.data.vocab_size, ranks.size)
-    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)
-    fingerprints = {"train_fingerprint": corpus.train_fingerprint, "val_fingerprint": corpus.val_fingerprint}
-
-    with ranks.connected(), memory.out_of_memory_advice():
-        parts = build(config, ranks, plan, corpus)
-        model, router = parts.model, parts.router
-
+    with set_up(config) as parts:
+        _, ranks, plan, corpus, model, router, _ = parts
+        fingerprints = {"train_fingerprint": corpus.train_fingerprint, "val_fingerprint": corpus.val_fingerprint}
         path = ranks.share(Path(config.run.dir or new_folder_name()).expanduser())
         folder = ranks.on_first(lambda: claim(path, config, fingerprints))
         previous = ranks.share(folder.previous if folder else None)
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
             return int(previous["status"] == "diverged")
-        saved = ranks.share(ranks.on_first(lambda: checkpoint.read_latest(path, say)))
+        saved = ranks.share(ranks.on_first(lambda: checkpoint.read_latest(path, warn)))
 
         facts = {
             "world_size": ranks.size,
             "routes": router.routes,
             "parameters": sum(p.numel() for p in model.parameters()),
             "precision": str(model.dtype).removeprefix("torch."),
+            "flops_per_token": plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates)),
             "val_tokens": corpus.val_tokens,
             **fingerprints,
             "hardware": device.describe(ranks.device),
@@ -221,6 +223,7 @@ def train(config: Config) -> int:
         record.note(
             [f"{ranks.size} × {facts['hardware']['device']}, {facts['precision']}, into {path}", router.table()]
         )
+        record.note(model.notices)
 
         started = time.perf_counter()
         if config.train.warm_up:

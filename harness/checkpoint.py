@@ -47,18 +47,21 @@ def saved_steps(run: Path) -> dict[int, Path]:
     return dict(sorted(((int(match[1]), path) for match, path in named if match), reverse=True))
 
 
-def save(run: Path, checkpoint: Checkpoint, keep: int) -> None:
-    """Write `checkpoint`, and only then delete all but the newest `keep`."""
+def write(path: Path, checkpoint: Checkpoint) -> None:
     parts = {"model": checkpoint.model, "optim": checkpoint.optim}
     tensors = {f"{part}/{name}": t.detach().cpu().contiguous() for part in parts for name, t in parts[part].items()}
     facts = json.dumps({"format": FORMAT, "step": checkpoint.step, "train_seconds": checkpoint.train_seconds})
-    path = run / "checkpoints" / f"step_{checkpoint.step:06}.safetensors"
     path.parent.mkdir(exist_ok=True)
     try:
         with replacing(path) as partial:
             save_file(tensors, partial, {"checkpoint": facts, "crc32": checksum(facts, tensors)})
     except (SafetensorError, OSError) as error:
         raise OSError(f"could not write {path} ({error}); earlier checkpoints are whole") from None
+
+
+def save(run: Path, checkpoint: Checkpoint, keep: int) -> None:
+    """Add `checkpoint` to a run, and only then delete all but the newest `keep`."""
+    write(run / "checkpoints" / f"step_{checkpoint.step:06}.safetensors", checkpoint)
     for old in [file for step, file in saved_steps(run).items() if step <= checkpoint.step][keep:]:
         old.unlink()
 

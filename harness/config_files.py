@@ -22,6 +22,7 @@ from .errors import UsageError
 
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 2**20
+DOLLAR = "\ue024"  # stands in for $ while omegaconf reads or writes YAML, where it would parse ${...}
 KINDS = {
     int: "a whole number",
     float: "a number",
@@ -45,6 +46,15 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 def settings(config: Any) -> dict[str, Any]:
     """Every value of a config dataclass, by dotted key."""
     return flatten(dataclasses.asdict(config))
+
+
+def replaced(value: Any, old: str, new: str) -> Any:
+    """`value` with `old` replaced in every string in it."""
+    if isinstance(value, dict):
+        return {key: replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
 
 
 def key_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -80,7 +90,8 @@ def read_config(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dic
         text = path.read_text(encoding="utf-8-sig")
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
             raise UsageError(f"{path} is not a config; it needs lines of `key: value`")
-        values = flatten(typing.cast(dict, OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=False)))
+        tree = OmegaConf.to_container(OmegaConf.load(io.StringIO(text.replace("$", DOLLAR))))
+        values = {key: replaced(value, DOLLAR, "$") for key, value in flatten(typing.cast(dict, tree)).items()}
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
@@ -152,4 +163,6 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
 
 
 def to_yaml(config: Any) -> str:
-    return OmegaConf.to_yaml(dataclasses.asdict(config))
+    """A config dataclass, or a tree of settings, as YAML."""
+    tree = config if isinstance(config, dict) else dataclasses.asdict(config)
+    return OmegaConf.to_yaml(replaced(tree, "$", DOLLAR)).replace(DOLLAR, "$")

@@ -21,7 +21,8 @@ def micro_rows(config: TrainConfig, device: torch.device, weight_bytes: int, byt
         # From the card's size, not from what is free now, so that a resumed run makes the same choice.
         # Weights, gradients, two moments and exchange buffers make five copies.
         room = torch.cuda.get_device_properties(device).total_memory - 5 * weight_bytes - GPU_RESERVE
-        tokens = int(0.8 * room) // bytes_per_token
+        rows = max(1, int(0.8 * room) // bytes_per_token // config.seq_len)
+        return 2 ** (rows.bit_length() - 1)  # so that the usual batches split into passes of one shape
     return max(1, tokens // config.seq_len)
 
 

@@ -1,6 +1,7 @@
 """What each step of a run does: its batch, window and softmax, and whether it logs, validates or saves."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .config import TrainConfig
@@ -60,6 +61,11 @@ class Plan:
     def tokens(self, done: int) -> int:
         """Tokens trained on in the first `done` steps."""
         return self.rows(done).start * self.config.seq_len
+
+    def mean(self, figure: Callable[[Stage], float]) -> float:
+        """The mean of `figure` over all the run's tokens."""
+        ends = [stage.first_row for stage in self.stages[1:]] + [self.rows(self.config.steps).start]
+        return sum(figure(s) * (end - s.first_row) for s, end in zip(self.stages, ends, strict=True)) / ends[-1]
 
     def validates(self, done: int) -> bool:
         every = self.config.val_every

@@ -20,6 +20,11 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
+def warn(text: str) -> None:
+    """Print a line that is no part of a command's result."""
+    print(text, file=sys.stderr)
+
+
 class Progress:
     def __init__(self, done: int, steps: int) -> None:
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
@@ -28,7 +33,7 @@ class Progress:
 
     def show(self, row: Mapping[str, Any], line: str | None) -> None:
         """`line` is printed in any case. It is the step's validation line, if it has one."""
-        if "train_loss" in row:
+        if row.get("train_loss") is not None:
             state = f"loss {row['train_loss']:.4f}, {row['tokens'] / row['train_seconds']:,.0f} tokens/s"
             if not self.bar.disable:
                 self.bar.set_postfix_str(state, refresh=False)

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .cards import mfu
 from .clock import process_seconds
 from .config import TrainConfig, WandbConfig
 from .progress import Progress, say
@@ -85,6 +86,7 @@ class Record(NoRecord):
         self.summary = outcome(self.rows, status, self.train.target_loss)
         self.summary["wall_seconds"] = round(self.earlier_seconds + process_seconds(), 2)
         self.summary |= self.facts
+        self.summary["mfu"] = mfu(self.summary)
         self.folder.write_summary(self.summary)
 
     def finish(self, status: str, **facts: Any) -> None:

@@ -1,0 +1,83 @@
+"""Score a trained model: loss and bits per byte on any text, or HellaSwag.
+
+With neither --text nor --hellaswag, the text is the run's own validation slice.
+"""
+
+import json
+import math
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpt_speedrun.harness.errors import UsageError
+
+if TYPE_CHECKING:
+    from gpt_speedrun.scripts.export import Trained
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or an export")
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument("--text", nargs="+", metavar="SOURCE", help="a file, folder, glob or hf:owner/name")
+    task.add_argument("--hellaswag", nargs="?", const="", metavar="FILE", help="from Hugging Face, or from JSON Lines")
+    parser.add_argument("--limit", type=int, metavar="N", help="score only the first N tokens or questions")
+    parser.add_argument("--seq-len", type=int, metavar="N", help="a shorter context than the model was trained at")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
+    from gpt_speedrun.data import open_corpus, read_tokens
+    from gpt_speedrun.data.loader import scoring_rows
+    from gpt_speedrun.harness.progress import warn
+    from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
+    from gpt_speedrun.model.evaluate import total_loss
+
+    model, tokenizer, config = trained
+    seq_len = args.seq_len or model.context
+    if seq_len > model.context:
+        raise UsageError(f"--seq-len is {seq_len}; the model's context is {model.context}, so use that or less")
+    if args.text:
+        tokens = read_tokens(replace(config.data, source=args.text), tokenizer, warn, args.limit and args.limit + 1)
+        if len(tokens) < 2:
+            raise UsageError(f"{' '.join(args.text)} has no text to score")
+        inputs, targets = scoring_rows(tokens, seq_len)
+    else:
+        if not (args.run / SUMMARY).exists():
+            raise UsageError(f"{args.run} has no validation text of its own; name some with --text")
+        corpus = open_corpus(replace(config.data, val_tokens=args.limit or config.data.val_tokens), seq_len, 1, warn)
+        if not args.limit and corpus.val_fingerprint != read_summary(args.run).get("val_fingerprint"):
+            raise UsageError(f"the validation text has changed since {args.run} was trained; name some with --text")
+        inputs, targets = corpus.val_rows()
+    nats, scored = total_loss(model, inputs, targets, config.train.windows[-1]), targets[targets >= 0]
+    size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
+    return {"tokens": len(scored), "loss": nats / len(scored), "bits_per_byte": nats / math.log(2) / max(size, 1)}
+
+
+def score_hellaswag(trained: "Trained", args: Namespace) -> dict[str, float]:
+    from tqdm import tqdm
+
+    from gpt_speedrun.data.hellaswag import questions
+    from gpt_speedrun.model.evaluate import ending_losses
+
+    model, tokenizer, config = trained
+    if not (asked := list(islice(questions(args.hellaswag), args.limit))):
+        raise UsageError(f"{args.hellaswag} has no questions")
+    right = 0
+    for context, endings, answer in tqdm(asked, disable=None, leave=False):
+        prompt = [tokenizer.end_of_text, *tokenizer.encode(context)]
+        options = [tokenizer.encode(f" {ending}") for ending in endings]
+        losses = ending_losses(model, prompt, options, config.train.windows[-1])
+        right += losses.index(min(losses)) == answer
+    return {"questions": len(asked), "accuracy": right / len(asked)}
+
+
+def run(args: Namespace) -> None:
+    for option, value in (("--limit", args.limit), ("--seq-len", args.seq_len)):
+        if value is not None and value < 1:
+            raise UsageError(f"{option} is {value}; it must be at least 1")
+    from gpt_speedrun.scripts.export import load
+
+    figures = (score_text if args.hellaswag is None else score_hellaswag)(load(args.run), args)
+    print(json.dumps(figures) if args.json else "\n".join(f"{name:<14}{round(x, 4)}" for name, x in figures.items()))

@@ -1,0 +1,78 @@
+"""Write a run's weights, config and tokenizer to a folder, with no optimizer state.
+
+from gpt_speedrun.scripts.export import load
+model, tokenizer, config = load("DIR")
+"""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpt_speedrun.configs import schema
+from gpt_speedrun.data import Tokenizer
+from gpt_speedrun.harness.config_files import to_yaml
+from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.files import write_text
+from gpt_speedrun.harness.run_folder import CONFIG
+
+if TYPE_CHECKING:
+    from gpt_speedrun.model.gpt import GPT
+
+WEIGHTS = "model.safetensors"
+
+
+class Trained(NamedTuple):
+    model: "GPT"
+    tokenizer: Tokenizer
+    config: schema.Config
+
+
+def load(folder: str | Path, device: str | None = None) -> Trained:
+    """The model in an export or in a run folder's newest checkpoint, in fp32, on the GPU if there is one."""
+    folder = Path(folder).expanduser()
+    if not (folder / CONFIG).is_file():
+        raise UsageError(f"{folder} is not a run folder or an export: it has no {CONFIG}")
+    config = schema.load([str(folder)])
+
+    import torch
+
+    from gpt_speedrun.harness import checkpoint
+    from gpt_speedrun.harness.progress import warn
+    from gpt_speedrun.model.gpt import GPT
+
+    exported = (folder / WEIGHTS).exists()
+    saved = checkpoint.read(folder / WEIGHTS) if exported else checkpoint.read_latest(folder, warn)
+    if saved is None:
+        raise UsageError(f"{folder} has no checkpoint; train it first with `speedrun train {folder}`")
+    with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")):
+        model = GPT(config.model, config.data.vocab_size, config.train.seq_len)
+    model.load_weights(saved.model)
+    tokenizer = Tokenizer.load(folder) if exported else Tokenizer(config.data.vocab_size)
+    return Trained(model.requires_grad_(False), tokenizer, config)
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+
+
+def run(args: Namespace) -> None:
+    out = args.out.expanduser()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UsageError(f"{out} is not empty; name a new folder with --out")
+    model, tokenizer, config = load(args.run, "cpu")
+
+    from gpt_speedrun.harness import checkpoint
+
+    tokenizer.save(out)
+    checkpoint.write(out / WEIGHTS, checkpoint.Checkpoint(0, 0.0, model.state_dict(), {}))
+    # Only what builds the model: an export is for sharing, and the run's config names its owner's files.
+    shape = {
+        "seq_len": config.train.seq_len,
+        "batch_tokens": config.train.seq_len,
+        "windows": config.train.windows[-1:],
+    }
+    needed = {"data": {"vocab_size": config.data.vocab_size}, "model": asdict(config.model), "train": shape}
+    write_text(out / CONFIG, to_yaml(needed))  # last, so that a folder with a config is whole
+    print(f"exported {sum(p.numel() for p in model.parameters()):,} parameters to {out}")

@@ -1,0 +1,47 @@
+"""Show where a training step's time goes, and write a Chrome trace of it.
+
+On several ranks: torchrun --nproc_per_node N -m gpt_speedrun.scripts profile CONFIG
+"""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from gpt_speedrun.configs.schema import load
+from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.run_folder import new_folder_name
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("config", nargs="*", metavar="CONFIG", help="a YAML file or a recipe; then key=value settings")
+    parser.add_argument("--steps", type=int, default=20, metavar="N", help="steps to average over (default: 20)")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="where the trace goes (default: under logs/)")
+
+
+def run(args: Namespace) -> None:
+    config = load(args.config)
+    if args.steps < 1:
+        raise UsageError(f"--steps is {args.steps}; it must be at least 1")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's own chatter
+    from torch.profiler import profile, record_function
+
+    from gpt_speedrun import train_gpt
+    from gpt_speedrun.harness.profile import STEP, phase_table
+    from gpt_speedrun.harness.progress import say
+
+    with train_gpt.set_up(config) as parts:
+        train_gpt.warm_up(parts)
+        samplers, ranks = train_gpt.count_samplers(parts), parts.ranks
+        steps = [min(step, config.train.steps - 1) for step in range(2 * args.steps)]
+        for step in steps[: args.steps]:  # the first steps allocate the optimizers' state
+            train_gpt.train_step(parts, samplers, step)
+        ranks.synchronize()
+        with profile() as trace, record_function(STEP):
+            for step in steps[args.steps :]:
+                train_gpt.train_step(parts, samplers, step)
+            ranks.synchronize()
+        if ranks.rank == 0:
+            path = args.trace or new_folder_name().with_suffix(".trace.json")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            trace.export_chrome_trace(str(path))
+            say(f"{phase_table(trace, args.steps, ranks.device.type == 'cuda')}\nTrace, for ui.perfetto.dev: {path}")

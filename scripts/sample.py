@@ -1,0 +1,40 @@
+"""Continue a prompt with a trained model, printing each token as it comes."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from codecs import iterdecode
+from itertools import islice, takewhile
+from pathlib import Path
+
+from gpt_speedrun.harness.errors import UsageError
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or an export")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="how the document starts")
+    parser.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
+    parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest (default: all)")
+    parser.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")
+
+
+def run(args: Namespace) -> None:
+    for option in ("tokens", "temperature", "top_k", "seed"):
+        if not 0 <= getattr(args, option) < 2**63:
+            raise UsageError(
+                f"--{option.replace('_', '-')} is {getattr(args, option)}; it must be 0 or more, such as 1"
+            )
+    from gpt_speedrun.scripts.export import load
+
+    model, tokenizer, config = load(args.run)
+
+    from gpt_speedrun.model.generate import generate
+
+    prompt = [tokenizer.end_of_text, *tokenizer.encode(args.prompt)]
+    tokens = generate(model, prompt, config.train.windows[-1], args.temperature, args.top_k, args.seed)
+    document = takewhile(lambda token: token != tokenizer.end_of_text, islice(tokens, args.tokens))
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    print(args.prompt, end="", flush=True)
+    for text in iterdecode((tokenizer.decode_bytes([token]) for token in document), "utf-8", "replace"):
+        print(text, end="", flush=True)
+    print()

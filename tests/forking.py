@@ -1,0 +1,74 @@
+"""Real training processes that start in milliseconds, by forking a server that has already imported torch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["gpt_speedrun.train_gpt", "torch._dynamo", "torch.distributed"])
+
+
+def rank_main(arguments, environment, output, prepare):
+    from gpt_speedrun import train_gpt
+    from gpt_speedrun.configs.schema import MISTAKES, load
+    from gpt_speedrun.harness.errors import one_line_exit
+
+    os.environ.update(environment)
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    if prepare:
+        prepare(train_gpt, int(environment.get("RANK", 0)))
+    with one_line_exit(*MISTAKES):
+        sys.exit(train_gpt.train(load(arguments)))
+
+
+class Run:
+    """A run on so many ranks. `prepare(train_gpt, rank)` is called in each first, to set up a fault."""
+
+    def __init__(self, folder, *arguments, ranks=1, prepare=None):
+        self.folder, self.output = Path(folder), Path(f"{folder}.out")
+        self.output.write_text("")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        arguments, self.processes = [*map(str, arguments), f"run.dir={folder}"], []
+        for rank in range(ranks):
+            environment = os.environ | (shared | {"RANK": str(rank)} if ranks > 1 else {})
+            process = CONTEXT.Process(
+                target=rank_main, args=(arguments, environment, self.output, prepare), daemon=True
+            )
+            process.start()
+            self.processes.append(process)
+
+    def alive(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def until(self, condition):
+        """Wait for `condition()`, or for the run to end."""
+        deadline = time.monotonic() + 120
+        while self.alive() and not condition():
+            assert time.monotonic() < deadline, self.output.read_text()
+            time.sleep(0.0005)
+        return self
+
+    def step(self):
+        path = self.folder / "metrics.jsonl"
+        return path.read_text().count("\n") - 1 if path.exists() else -1
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        self.statuses()
+
+    def statuses(self):
+        for process in self.processes:
+            process.join(120)
+        return [process.exitcode for process in self.processes]
+
+    def ends_with(self, status=0):
+        assert set(self.statuses()) == {status}, self.output.read_text()
+        return self.output.read_text()

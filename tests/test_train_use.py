@@ -1,0 +1,100 @@
+"""What users do with a trained model: sample, evaluate, export. And profile."""
+
+import json
+import math
+from itertools import islice
+
+import pytest
+import torch
+from forking import Run
+from running import TINY, summary
+
+from gpt_speedrun import scripts
+from gpt_speedrun.configs.schema import MISTAKES
+from gpt_speedrun.harness.commands import dispatch
+from gpt_speedrun.model.evaluate import ending_losses
+from gpt_speedrun.model.generate import generate
+from gpt_speedrun.scripts.export import load
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "trained"
+    Run(folder, *TINY, "train.steps=30", "train.windows=[8]", "model.document_mask=true").ends_with(0)
+    return folder
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*arguments):
+        dispatch(scripts, "speedrun", "", list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    return call
+
+
+def test_greedy_sampling_follows_the_full_forward_pass_and_outlasts_the_context(trained):
+    model, tokenizer, _ = load(trained)
+    ids = tokenizer.encode("def ")
+    tokens = list(islice(generate(model, ids, window=8, temperature=0), 40))
+    for token in tokens[: model.context - len(ids)]:
+        assert token == model.logits(torch.tensor([ids]), 8)[0, -1].argmax()
+        ids.append(token)
+    assert tokens == list(islice(generate(model, ids[:4], window=8, top_k=1, seed=5), 40))
+
+
+def test_a_seed_repeats_a_sample(trained, command):
+    first, again, other = (command("sample", trained, "--prompt", "déf ", "--seed", seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert first.startswith("déf ")
+
+
+def test_eval_repeats_the_runs_own_validation(trained, command):
+    assert json.loads(command("eval", trained, "--json"))["loss"] == pytest.approx(
+        summary(trained)["val_loss"], abs=1e-5
+    )
+
+
+def test_bits_per_byte_are_the_loss_in_bits_when_tokens_are_bytes(trained, command, tmp_path):
+    (tmp_path / "text.txt").write_text("naïve text " * 9, encoding="utf-8")
+    figures = json.loads(command("eval", trained, "--text", tmp_path / "text.txt", "--json"))
+    assert figures["tokens"] == 108
+    assert figures["bits_per_byte"] == pytest.approx(figures["loss"] / math.log(2))
+
+
+def test_an_ending_is_scored_by_its_own_tokens(trained):
+    model, prompt, endings = load(trained).model, [5, 6, 7], [[8], [9, 10, 11]]
+    for ending, loss in zip(endings, ending_losses(model, prompt, endings, 0), strict=True):
+        logits = model.logits(torch.tensor([prompt + ending]))[0, 2:-1]
+        assert loss == pytest.approx(torch.nn.functional.cross_entropy(logits, torch.tensor(ending)).item(), abs=1e-5)
+
+
+def test_hellaswag_counts_the_questions_whose_likeliest_ending_is_right(trained, command, tmp_path):
+    endings, path = ["ΩΨΩΨ", "self the", "§§§§", "¤¤¤"], tmp_path / "questions.jsonl"
+    lines = [json.dumps({"ctx": "a context longer than a row", "endings": endings, "label": n}) for n in (1, "1", 0, 1)]
+    path.write_text("\ufeff" + "\r\n\r\n".join(lines), encoding="utf-8")
+    assert json.loads(command("eval", trained, "--hellaswag", path, "--json")) == {"questions": 4, "accuracy": 0.75}
+    path.write_text(lines[0] + '\n{"ctx": "no endings"}')
+    with pytest.raises(MISTAKES, match="line 2"):
+        command("eval", trained, "--hellaswag", path)
+
+
+def test_an_export_gives_the_same_logits_and_holds_no_optimizer_state(trained, command, tmp_path):
+    from safetensors.torch import load_file
+
+    command("export", trained, "--out", tmp_path / "out")
+    exported, ids = load(tmp_path / "out"), torch.arange(16)[None]
+    assert torch.equal(exported.model.logits(ids), load(trained).model.logits(ids))
+    assert all(name.startswith("model/") for name in load_file(tmp_path / "out" / "model.safetensors"))
+    assert command("sample", tmp_path / "out") == command("sample", trained)
+    with pytest.raises(MISTAKES, match="not empty"):
+        command("export", trained, "--out", tmp_path / "out")
+
+
+def test_profile_names_each_phase_and_writes_a_trace(command, tmp_path):
+    table = command("profile", *TINY, "--steps", 2, "--trace", tmp_path / "trace.json")
+    for phase in ("data", "forward", "backward", "hidden: muon", "head: softmax_muon", "whole step"):
+        assert phase in table
+    assert any(
+        event.get("name") == "backward" for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    )

@@ -90,11 +90,13 @@ def _gpt2_merges() -> list[str]:
 
 
 def _download_merges(supplied: Path) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(GPT2_REPO, "merges.txt")
+    if isinstance(cached := try_to_load_from_cache(GPT2_REPO, "merges.txt"), str):
+        return Path(cached)
     try:
-        return Path(cached if isinstance(cached, str) else hf_hub_download(GPT2_REPO, "merges.txt"))
+        get_hf_file_metadata(hf_hub_url(GPT2_REPO, "merges.txt"))  # offline, this fails at once; a download retries
+        return Path(hf_hub_download(GPT2_REPO, "merges.txt"))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
         raise DataError(
             f"cannot download GPT-2's tokenizer ({type(error).__name__}); copy merges.txt from the Hugging Face model "

@@ -1,5 +1,6 @@
 """Where a run's metrics go: the run folder, the terminal and wandb."""
 
+import hashlib
 import json
 import secrets
 from collections.abc import Iterable, Mapping
@@ -47,6 +48,7 @@ class Record(NoRecord):
         previous = folder.previous or {}
         self.folder, self.train = folder, train
         self.facts = {"id": previous.get("id", secrets.token_hex(8)), **facts}
+        self.facts["code_fingerprint"] = hashlib.sha256(source.encode()).hexdigest()[:16]
         self.earlier_seconds = previous.get("wall_seconds", 0.0)
         self.rows: list[dict[str, Any]] = []
         self.noted: set[str] = set()

@@ -110,8 +110,14 @@ class RunFolder:
         self.lock.release()
 
 
-def source_listing(root: Path) -> str:
-    """All the source that trains a model, for the top of the log."""
+def source_files(root: Path) -> list[Path]:
+    """All the source that trains a model."""
     folders = ("configs", "data", "harness", "model", "optim")
     files = [root / "train_gpt.py", *(file for folder in folders for file in sorted((root / folder).rglob("*.py")))]
+    return [file for file in files if file.parent != root / "harness" / "analysis"]
+
+
+def source_listing(root: Path) -> str:
+    """That source as one text, for the top of the log."""
+    files = source_files(root)
     return "".join(f"# {'-' * 20} {f.relative_to(root).as_posix()}\n{f.read_text(encoding='utf-8')}" for f in files)

@@ -1,0 +1,1 @@
+"""From runs to answers: comparing, racing and sweeping. Nothing here imports torch."""

@@ -1,0 +1,74 @@
+"""Reads the words of a race or a sweep: configs, `key=value`, `key=a,b,c` and `key=LOW:HIGH[:log]`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UsageError
+
+NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+RANGE = re.compile(rf"({NUMBER}):({NUMBER})(:.*)?")
+OUTER_COMMA = re.compile(r",(?![^\[]*\])")  # one that is not inside a list's brackets
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    log: bool
+
+
+class Words(NamedTuple):
+    configs: list[str]
+    fixed: list[str]  # as typed
+    choices: dict[str, list[str]]
+    ranges: dict[str, Range]
+
+
+def read_words(words: Sequence[str]) -> Words:
+    result, keys = Words([], [], {}, {}), set()
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or Path(word).exists():
+            result.configs.append(word)
+            continue
+        if key in keys:
+            raise UsageError(f"{key} is given twice; give alternatives as {key}=a,b")
+        keys.add(key)
+        values = [value.strip() for value in OUTER_COMMA.split(text)]
+        if span := RANGE.fullmatch(text):
+            low, high, log = result.ranges[key] = Range(float(span[1]), float(span[2]), bool(span[3]))
+            if span[3] not in (None, ":log") or low >= high or (log and low <= 0):
+                raise UsageError(f"{word} is not a range; write LOW:HIGH, or LOW:HIGH:log with LOW above 0")
+        elif len(values) == 1 or Path(text).exists():
+            result.fixed.append(word)
+        elif all(values):
+            result.choices[key] = values
+        else:
+            raise UsageError(f"{word} has an empty alternative; write them with no spaces, as in {key}=a,b")
+    if "run.dir" in keys:
+        raise UsageError("each run gets a run.dir of its own; --out sets the folder that holds them all")
+    if "seed" in result.choices or "seed" in result.ranges:
+        raise UsageError("seeds are not alternatives; --seeds sets how many there are, and --first-seed the first")
+    return result
+
+
+def grid(choices: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """Every combination of the alternatives."""
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def overrides(values: Mapping[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def short_name(values: Mapping[str, str]) -> str:
+    """A name for one combination: `soap` for optim.hidden.use=soap, and `lr=0.02` for optim.hidden.muon.lr=0.02."""
+    words, ends = [], [key.rpartition(".")[2] for key in values]
+    for (key, value), end in zip(values.items(), ends, strict=True):
+        if ends.count(end) > 1:
+            words.append(f"{key.removeprefix('optim.').removesuffix('.use')}={value}")
+        else:
+            words.append(value if end == "use" else f"{end}={value}")
+    return " ".join(words)

@@ -1,0 +1,194 @@
+"""The figures and the verdict of a comparison, as plain data: what `--json` prints and the tables show."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from .groups import Axis, BySeed, Group, differences
+from .runs import FINEWEB, Run
+from .stats import Estimate, difference, estimate
+
+ALPHA = 0.05
+# Track 3's rule is a z-test that knows FineWeb's noise, and what a step there is worth in loss.
+TRACK_3_MARGIN, TRACK_3_LOSS_PER_STEP = 0.004, 0.000045
+
+
+class Duel(NamedTuple):
+    """One group's seconds to the target over another's. An end of the interval is None where there is no bound."""
+
+    ratio: float | None
+    low: float | None
+    high: float | None
+    p: float | None  # two-sided, and corrected for the number of comparisons
+
+
+def compare(groups: Sequence[Group], target: float | None = None, alpha: float = ALPHA) -> dict[str, Any]:
+    """Compare each group with the first, and name a winner if one beats all others at significance level `alpha`."""
+    notes = _notes(groups)
+    if target is None:
+        targets = list(dict.fromkeys(run.target for group in groups for run in group.runs if run.target))
+        target = targets[0] if targets else None
+        if len(targets) > 1:
+            notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
+    rows = [
+        _figures(group, target, alpha) | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
+        for group, own in zip(groups, differences(groups), strict=True)
+    ]
+    ranked = [(group, row) for group, row in zip(groups, rows, strict=True) if not row["not_ranked"]]
+    winner, verdict = None, "These runs have no target loss; --target sets one."
+    if target is not None:
+        for group, row in ranked[1:] if not rows[0]["not_ranked"] else []:
+            row["ratio_to_first"] = duel(group, groups[0], target, alpha, len(ranked) - 1)._asdict()
+        winner, verdict = _verdict(ranked, target, alpha)
+        notes += _track_3_duels(rows)
+    verdict += "".join(f" {row['name']} is not ranked: {row['not_ranked']}." for row in rows if row["not_ranked"])
+    return {"target": target, "alpha": alpha, "groups": rows, "notes": notes, "winner": winner, "verdict": verdict}
+
+
+def _notes(groups: Sequence[Group]) -> list[str]:
+    notes = [
+        f"{group.name} has several runs with one seed; they count as one in tests and intervals."
+        for group in groups
+        if len({run.seed for run in group.runs}) < len(group.runs)
+    ]
+    unnamed = [group.name for group in groups if not all(run.hardware for run in group.runs)]
+    if unnamed and len(groups) > 1:
+        notes.append(f"No hardware is recorded for {', '.join(unnamed)}; the times compare only if it was the same.")
+    return notes
+
+
+def _obstacle(group: Group, first: Group) -> str | None:
+    """Why this group's time cannot be set against the others'."""
+    model = first.runs[0]
+    for run in group.runs:
+        if run.validation != model.validation:
+            return f"its validation data ({run.validation}) differs from that of {first.name} ({model.validation})"
+        if run.hardware and model.hardware and run.hardware != model.hardware:
+            return f"its hardware ({run.hardware}) differs from that of {first.name} ({model.hardware})"
+    return f"{group.diverged} of its {len(group.runs)} runs diverged" if group.diverged else None
+
+
+def _figures(group: Group, target: float | None, alpha: float) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": group.name, "count": len(group.runs), "diverged": group.diverged}
+    row["met"] = None if target is None else sum(run.loss <= target for run in group.runs)
+    row |= dict.fromkeys(("steps", "train_seconds", "val_loss", "p_under_target", "track_3"))
+    row |= dict.fromkeys(("steps_to_target", "seconds_to_target", "ratio_to_first"))
+    if not group.diverged:
+        loss = group.loss()
+        row["steps"] = fmean(run.curve[-1].steps for run in group.runs)
+        row["train_seconds"] = fmean(run.curve[-1].seconds for run in group.runs)
+        row["val_loss"] = {"mean": loss.mean, "interval": loss.interval(alpha)}
+        if target is not None:
+            row["p_under_target"] = loss.p_below(target)
+            row["steps_to_target"] = _time(group, target, "steps", alpha)
+            row["seconds_to_target"] = _time(group, target, "seconds", alpha)
+            row["track_3"] = _track_3(group, target) if group.runs[0].validation == FINEWEB else None
+    row |= {"validation": group.runs[0].validation, "hardware": group.runs[0].hardware}
+    return row | {"runs": [_run_figures(run, target) for run in group.runs]}
+
+
+def _run_figures(run: Run, target: float | None) -> dict[str, Any]:
+    first = None if target is None else run.first_under(target)
+    return {
+        "path": str(run.path),
+        "seed": None if run.peer else run.seed,
+        "val_loss": None if run.diverged else run.loss,
+        "steps_to_target": first and first.steps,
+        "seconds_to_target": first and first.seconds,
+    }
+
+
+def _time(group: Group, target: float, axis: Axis, alpha: float) -> dict[str, Any] | None:
+    least, most = group.time_bounds(target, axis)
+    if most is None:
+        return None
+    low, high = (estimate(list(bound.values())).interval(alpha) for bound in (least, most))
+    return {"mean": fmean(most.values()), "interval": low and high and (max(low[0], 0), high[1])}
+
+
+def _track_3(group: Group, target: float) -> dict[str, float] | None:
+    """The first step that all runs validate at which (target − mean loss)·√runs reaches the margin."""
+    curves = [{point.steps: point for point in run.curve} for run in group.runs]
+    for step in sorted(set(curves[0]).intersection(*curves)):
+        loss = fmean(curve[step].loss for curve in curves)
+        if round((target - loss) * math.sqrt(len(curves)), 9) >= TRACK_3_MARGIN:
+            return {"step": step, "val_loss": loss, "train_seconds": fmean(curve[step].seconds for curve in curves)}
+    return None
+
+
+def _track_3_duels(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Track 3 scores steps alone, whatever the hardware."""
+    lines, first = [], rows[0]
+    for row in rows[1:]:
+        if (ours := row["track_3"]) and (theirs := first["track_3"]):
+            gap = theirs["val_loss"] - ours["val_loss"] + TRACK_3_LOSS_PER_STEP * (theirs["step"] - ours["step"])
+            score = gap / math.sqrt(1 / row["count"] + 1 / first["count"])
+            result = "draws with" if abs(score) < TRACK_3_MARGIN else "beats" if score > 0 else "loses to"
+            lines.append(f"On steps alone, by track 3's rule, {row['name']} {result} {first['name']}.")
+    return lines
+
+
+def _log_ratio(a: BySeed, b: BySeed) -> Estimate:
+    return difference(*({seed: math.log(time) for seed, time in times.items()} for times in (a, b)))
+
+
+def duel(a: Group, b: Group, target: float, alpha: float, comparisons: int = 1) -> Duel:
+    """`a`'s seconds over `b`'s. Each claim sets the most that its winner needs against the least its loser does."""
+    (a_least, a_most), (b_least, b_most) = a.time_bounds(target, "seconds"), b.time_bounds(target, "seconds")
+    ratio = math.exp(_log_ratio(a_most, b_most).mean) if a_most and b_most else None
+    ends, chances = [], []
+    for most, least, sign in (b_most, a_least, -1), (a_most, b_least, 1):
+        gap = _log_ratio(most, least) if most else None
+        interval = gap and gap.interval(alpha / comparisons)
+        ends.append(math.exp(sign * min(interval[1], 100)) if interval else None)
+        chances.append(gap and gap.p_below(0))
+    known = [min(1.0, 2 * comparisons * p) for p in chances if p is not None]
+    return Duel(ratio, ends[0], ends[1], min(known, default=None))
+
+
+def p_text(p: float) -> str:
+    return "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
+
+
+def _verdict(ranked: Sequence[tuple[Group, dict[str, Any]]], target: float, alpha: float) -> tuple[str | None, str]:
+    arrived = [(row["seconds_to_target"]["mean"], group) for group, row in ranked if row["seconds_to_target"]]
+    if not ranked:
+        return None, "Nothing can be ranked."
+    if not arrived:
+        loss, name = min((group.loss().mean, group.name) for group, _ in ranked)
+        return None, f"Nothing reached {target:g}; the lowest final loss is {loss:.4f}, by {name}. Take more steps."
+    seconds, leader = min(arrived, key=lambda pair: pair[0])
+    reaches = f"reaches {target:g} in {seconds:.1f} s"
+    p_reaches = leader.loss().p_below(target)
+    rivals = [(group, row) for group, row in ranked if group is not leader]
+    if not rivals:
+        doubt = "a single seed proves little" if p_reaches is None else f"{p_text(p_reaches)} that its mean is under"
+        return None, f"{leader.name} {reaches} ({doubt})."
+
+    rivals.sort(key=lambda rival: (rival[1]["seconds_to_target"] or {"mean": math.inf})["mean"])
+    results = [_against(leader, rival, target, alpha, len(rivals)) for rival, _ in rivals]
+    results.sort(key=lambda result: result[0])  # what is unsettled first
+    details = "; ".join(text for _, text in results[:3]) + (f"; and {len(results) - 3} more" if results[3:] else "")
+    if not all(beaten for beaten, _ in results):
+        return None, f"No winner yet: more seeds are needed. {leader.name} leads and {reaches}: {details}."
+    if p_reaches is None or p_reaches >= alpha:
+        doubt = "its mean final loss is not surely under the target"
+        return None, f"No winner yet: more seeds are needed. {leader.name} {reaches}: {details}. But {doubt}."
+    return leader.name, f"{leader.name} is fastest, at significance level {alpha:g}. It {reaches}: {details}."
+
+
+def _against(leader: Group, rival: Group, target: float, alpha: float, comparisons: int) -> tuple[bool, str]:
+    """Whether the leader has surely beaten this rival, and that in words."""
+    ratio, low, high, p = duel(rival, leader, target, alpha, comparisons)
+    slower = low is not None and low > 1
+    if ratio is not None:
+        evidence = f"{low:.2f} to {high:.2f}, {p_text(p)}" if p is not None else "too few seeds to test"
+        return slower, f"{ratio:.2f}× as fast as {rival.name} ({evidence})"
+    if slower and p is not None:
+        return True, f"over {low:.2f}× as fast as {rival.name}, which missed the target ({p_text(p)})"
+    loss = rival.loss()
+    if (p_under := loss.p_below(target)) is None:
+        return False, f"{rival.name} missed the target, at {loss.mean:.4f} (too few seeds to test)"
+    p = min(1.0, 2 * comparisons * (1 - p_under))
+    return p < alpha, f"{rival.name} missed the target, at {loss.mean:.4f} ({p_text(p)})"

@@ -1,0 +1,118 @@
+"""Groups of runs that differ only by seed, and how long a group takes to reach a target."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from .runs import Run
+from .stats import Estimate, estimate
+
+# These change neither what a run computes nor what its clock counts.
+IGNORED_KEYS = ("seed", "run.", "wandb.", "train.save_every", "train.keep_checkpoints", "train.target_loss")
+DATED_NAME = re.compile(r"\d{4}-\d\d-\d\d_\d{6}_")  # of a run folder that the trainer named
+BySeed = dict[Hashable, float]
+Axis = Literal["steps", "seconds"]
+
+
+@dataclass
+class Group:
+    name: str
+    runs: list[Run]
+    # Set for a fitted schedule: how far the final loss falls for each factor of e in the run's length.
+    slope: float | None = None
+
+    @property
+    def diverged(self) -> int:
+        return sum(run.diverged for run in self.runs)
+
+    def by_seed(self, figure: Callable[[Run], float]) -> BySeed:
+        """One value for each seed. Reruns of a seed are averaged, as they are not independent."""
+        values = defaultdict(list)
+        for run in self.runs:
+            values[run.seed].append(figure(run))
+        return {seed: fmean(repeats) for seed, repeats in values.items()}
+
+    def loss(self) -> Estimate:
+        """The final validation loss. It is infinite, and tests nothing, if any run diverged."""
+        if self.diverged:
+            return Estimate(math.inf, 0, 0)
+        return estimate(list(self.by_seed(lambda run: run.loss).values()))
+
+    def time_bounds(self, target: float, axis: Axis) -> tuple[BySeed, BySeed | None]:
+        """The least and the most that each seed can be said to need. The two are equal when every run met the target.
+
+        A run that misses needs at least its whole length. If the mean final loss still meets the target, the whole
+        length of every run is enough; if not, there is no upper bound. No run may have diverged.
+        """
+        reached, slope = self.loss().mean <= target, self.slope
+        if reached and slope:  # a fitted length is itself noisy, so each run's loss to spare is traded for length
+            traded = self.by_seed(lambda run: getattr(run.curve[-1], axis) * math.exp((run.loss - target) / slope))
+            return traded, traded
+        least = self.by_seed(lambda run: getattr(run.crossing(target) or run.curve[-1], axis))
+        if all(run.loss <= target for run in self.runs):
+            return least, least
+        return least, self.by_seed(lambda run: getattr(run.curve[-1], axis)) if reached else None
+
+
+def relevant(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith(IGNORED_KEYS)}
+
+
+def differences(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """For each group, its values of the settings that are not the same in all. A peer's log has no settings."""
+    own = [group.runs[0].settings for group in groups if not group.runs[0].peer]
+    keys = relevant(dict.fromkeys(key for settings in own for key in settings))
+    differing = [key for key in keys if any(settings.get(key) != own[0].get(key) for settings in own)]
+    return [{} if g.runs[0].peer else {key: g.runs[0].settings.get(key) for key in differing} for g in groups]
+
+
+def as_typed(settings: Mapping[str, Any]) -> str:
+    """Settings as `key=value` words."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{','.join(map(text, value))}]"
+        return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+    return " ".join(f"{key}={text(value)}" for key, value in settings.items())
+
+
+def unique(names: Iterable[str]) -> list[str]:
+    """`names`, with a number after each repeat."""
+    seen, result = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        result.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return result
+
+
+def group_runs(runs: Sequence[Run], given: Collection[Path] = ()) -> list[Group]:
+    """Runs that differ only by seed, in order of appearance.
+
+    A folder of a peer's logs is one group. Those of them that are `given` one by one must also share their source.
+    """
+    sets, singly = defaultdict(list), set(given)
+    for run in runs:
+        settings = {} if run.peer and run.path not in singly else relevant(run.settings)
+        sets[run.peer and run.path.parent, str(sorted(settings.items())), run.validation, run.hardware].append(run)
+    groups = [Group("", members) for members in sets.values()]
+    neighbours = Counter(run.path.parent for run in runs)
+    names = [_name(g.runs, own, neighbours, singly) for g, own in zip(groups, differences(groups), strict=True)]
+    return [Group(name, group.runs) for name, group in zip(unique(names), groups, strict=True)]
+
+
+def _name(runs: Sequence[Run], settings: Mapping[str, Any], neighbours: Counter[Path], given: set[Path]) -> str:
+    """A name that the user chose, of the run or its folder; failing that, the settings that set the group apart."""
+    path = runs[0].path
+    has_own_folder = neighbours[path.parent] == len(runs) and all(run.path.parent == path.parent for run in runs)
+    if has_own_folder and (len(runs) > 1 or (runs[0].peer and path not in given)):
+        return path.resolve().parent.name
+    name = path.resolve().name
+    if 1 <= len(settings) <= 2 and (len(runs) > 1 or DATED_NAME.match(name)):
+        return as_typed(settings)
+    return name if len(runs) == 1 else f"{name} and {len(runs) - 1} more"

@@ -1,0 +1,132 @@
+"""Carries out the runs of a race or a sweep, each at most once.
+
+A run's folder is named by a hash of all that decides its result. So the same command finds its finished runs again,
+and after any change to a config, the data or the code it finds none that are stale.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..interrupts import Interrupts
+from ..run_folder import SUMMARY, read_summary, source_files
+from .groups import Group
+from .runs import Run, read_folder
+from .tables import plain
+
+# Trains with the given settings, by dotted key, into the given run folder.
+Launch = Callable[[Mapping[str, Any], Path], None]
+
+
+class RunFailed(UsageError):
+    """The trainer stopped with an error, such as running out of memory."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A config to run over seeds."""
+
+    name: str
+    settings: Mapping[str, Any]  # every one, by dotted key
+    context: str = ""  # all else that decides the result: the data, the code and the number of ranks
+
+    def changed(self, settings: Mapping[str, Any]) -> "Entry":
+        return replace(self, settings={**self.settings, **settings})
+
+    def digest(self) -> str:
+        decisive = {key: value for key, value in self.settings.items() if not key.startswith(("seed", "wandb."))}
+        return digest([decisive, self.context])
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", name, flags=re.ASCII)[-60:].strip("._-") or "run"
+
+
+def tell(text: str) -> None:
+    """Progress goes to stderr, so that stdout holds the result alone."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+@dataclass
+class Runner:
+    folder: Path
+    launch: Launch
+    keep_checkpoints: bool = False
+
+    def run(self, entry: Entry, seed: int, part: str = "runs") -> Run:
+        """The entry's run with this seed, in the subfolder `part`: read if it has ended, else trained or resumed."""
+        name = file_name(entry.name)
+        folder = self.folder / part / f"{name}-{entry.digest()}" / f"{name}-seed{seed}"
+        earlier = has_ended(folder)
+        if not earlier:
+            group = entry.settings.get("wandb.group") or self.folder.resolve().name
+            self.launch({**entry.settings, "seed": seed, "wandb.group": group}, folder)
+            if not has_ended(folder):
+                raise RunFailed(f"the run in {folder} failed, as shown above; the same command goes on from there")
+            if not self.keep_checkpoints:
+                shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        run = read_folder(folder)
+        result = "diverged" if run.diverged else f"loss {run.loss:.4f} in {run.curve[-1].seconds:.1f} s"
+        steps = entry.settings["train.steps"]
+        tell(f"  {entry.name}, seed {seed}, {steps} steps: {result}{' (run earlier)' if earlier else ''}")
+        return run
+
+    def interleave(self, entries: Sequence[Entry], seeds: Sequence[int], part: str = "runs") -> list[Group]:
+        """Run every entry on every seed. They take turns at going first, so that a machine's drift hits all alike."""
+        groups = [Group(entry.name, []) for entry in entries]
+        for turn, seed in enumerate(seeds):
+            for index in ((turn + i) % len(entries) for i in range(len(entries))):
+                groups[index].runs.append(self.run(entries[index], seed, part))
+        return groups
+
+
+def has_ended(folder: Path) -> bool:
+    return (folder / SUMMARY).exists() and read_summary(folder)["status"] != "interrupted"
+
+
+@contextmanager
+def frozen_source(root: Path) -> Iterator[Path]:
+    """A copy of the trainer's source, so that the user can go on editing while a race runs."""
+    with tempfile.TemporaryDirectory(prefix="speedrun-") as scratch:
+        copy = Path(scratch, "gpt_speedrun")
+        for file in source_files(root):
+            (copy / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy / file.relative_to(root))
+        # Python finds this first, as it lies beside the script, and so imports nothing from the original.
+        (copy / "gpt_speedrun.py").write_text("import os\n\n__path__ = [os.path.dirname(__file__)]\n")
+        yield copy
+
+
+def trainer_command(source: Path, ranks: int) -> list[str]:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(torchrun if ranks > 1 else []), str(source / "train_gpt.py")]
+
+
+def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder: Path) -> None:
+    """Train in a new process. Ctrl-C or SIGTERM lets it save, and then raises KeyboardInterrupt."""
+    config = source / "next_run.yaml"
+    config.write_text(json.dumps({**settings, "run.dir": str(folder)}, ensure_ascii=False), encoding="utf-8")
+    command = [*trainer_command(source, ranks), str(config)]
+    with Interrupts() as interrupts, subprocess.Popen(command, stdout=subprocess.DEVNULL) as trainer:
+        while trainer.poll() is None and not interrupts.received:
+            with suppress(subprocess.TimeoutExpired):
+                trainer.wait(1)
+        if interrupts.received:
+            trainer.send_signal(signal.SIGTERM)  # a terminal has told it already; `kill` has not
+    if interrupts.received:
+        raise KeyboardInterrupt

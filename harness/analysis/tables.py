@@ -1,0 +1,84 @@
+"""A comparison as text."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .groups import as_typed
+
+WIDTH = 110
+
+
+def plain(text: str) -> str:
+    """`text` with its control characters spelled out, so that a name cannot break a line or drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Columns of figures after one of names."""
+    lines = [[plain(name), *figures] for name, *figures in [heading, *rows]]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in lines)
+
+
+def wrap(text: str) -> str:
+    return textwrap.fill(plain(text), WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def report(result: Mapping[str, Any]) -> str:
+    """What `comparison.compare` returned: the whole runs, the time to the target, what differs, and the verdict."""
+    groups, target, level = result["groups"], result["target"], f"{100 * (1 - result['alpha']):g}%"
+    heading = ["Whole runs", "runs", "met", "steps", "seconds", f"final loss ({level})", "p(under target)"]
+    parts = [table(heading, [_whole_runs(group) for group in groups])]
+    if any(group["track_3"] for group in groups):
+        heading = ["Track 3's rule", "first passed at step", "mean loss", "mean seconds"]
+        parts.append(table(heading, [_track_3(group) for group in groups]))
+    if any(group["seconds_to_target"] for group in groups):
+        heading = [f"To loss {target:g}", f"steps ({level})", f"seconds ({level})", "seconds ÷ first's", "p"]
+        columns = 5 if groups[1:] else 3
+        parts.append(table(heading[:columns], [_to_target(group)[:columns] for group in groups]))
+    differing = [group for group in groups if group["differences"] and as_typed(group["differences"]) != group["name"]]
+    if differing:
+        lines = [plain(f"{group['name']}: {as_typed(group['differences'])}") for group in differing]
+        parts.append("\n  ".join(["What differs", *lines]))
+    if result["notes"]:
+        parts.append("\n".join(map(wrap, result["notes"])))
+    return "\n\n".join([*parts, wrap(result["verdict"])])
+
+
+def _p(p: float | None) -> str:
+    return "-" if p is None else "<0.0001" if p < 1e-4 else f"{p:.4f}"
+
+
+def _whole_runs(group: Mapping[str, Any]) -> list[str]:
+    start = [group["name"], str(group["count"]), "-" if group["met"] is None else str(group["met"])]
+    if not (loss := group["val_loss"]):
+        return [*start, "-", "-", f"{group['diverged']} diverged", "-"]
+    text = f"{loss['mean']:.5f}" + (f" ± {loss['interval'][1] - loss['mean']:.5f}" if loss["interval"] else "")
+    return [*start, f"{group['steps']:.0f}", f"{group['train_seconds']:.1f}", text, _p(group["p_under_target"])]
+
+
+def _track_3(group: Mapping[str, Any]) -> list[str]:
+    if not (passed := group["track_3"]):
+        return [group["name"], "not passed", "-", "-"]
+    return [group["name"], str(passed["step"]), f"{passed['val_loss']:.5f}", f"{passed['train_seconds']:.1f}"]
+
+
+def _to_target(group: Mapping[str, Any]) -> list[str]:
+    cells = [group["name"]]
+    for time, digits in (group["steps_to_target"], 0), (group["seconds_to_target"], 1):
+        if time:
+            cells.append(_ranged(time["mean"], time["interval"], digits))
+        else:
+            cells.append("diverged" if group["diverged"] else "missed")
+    if not (duel := group["ratio_to_first"]):
+        return [*cells, "not ranked" if group["not_ranked"] else "", ""]
+    if duel["ratio"]:
+        ratio = _ranged(duel["ratio"], duel["low"] and (duel["low"], duel["high"]), 2)
+    else:
+        ratio = f"over {duel['low']:.2f}" if duel["low"] else f"under {duel['high']:.2f}" if duel["high"] else "-"
+    return [*cells, ratio, _p(duel["p"])]
+
+
+def _ranged(mean: float, interval: Sequence[float] | None, digits: int) -> str:
+    return f"{mean:.{digits}f}" + (f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else "")

@@ -1,0 +1,111 @@
+"""Tune settings on a grid or with Optuna, test the winner on fresh seeds, and write it as a config.
+
+speedrun sweep quickstart optim.hidden.muon.lr=0.01,0.02,0.04                    a grid
+speedrun sweep quickstart optim.hidden.muon.lr=0.005:0.1:log model.layers=2:6    ranges, searched by Optuna
+
+After an interruption, or with more --trials or a wider grid, the same command reuses every finished run.
+"""
+
+import json
+import math
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, get_args
+
+from gpt_speedrun.configs.schema import DEFAULT_RECIPE, Config, load
+from gpt_speedrun.harness.analysis.alternatives import Words, grid, overrides, read_words, short_name
+from gpt_speedrun.harness.config import RunConfig
+from gpt_speedrun.harness.config_files import key_types, to_yaml
+from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.files import write_text
+from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching, refuse_idle_keys
+
+if TYPE_CHECKING:
+    from gpt_speedrun.harness.analysis.runner import Entry
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [CONFIG] key=a,b,c key=LOW:HIGH[:log] [key=value ...] [options]"
+    parser.add_argument("word", nargs="+", metavar="CONFIG", help="a config, fixed settings, and what to search")
+    parser.add_argument("--trials", type=at_least(1), default=20, metavar="N", help="for ranges (default: 20)")
+    parser.add_argument(
+        "--by", choices=["loss", "seconds"], default="loss", help="the final loss (default), or the time to the target"
+    )
+    parser.add_argument(
+        "--seeds", type=at_least(0), default=3, metavar="N", help="fresh seeds for the winner and CONFIG (default: 3)"
+    )
+    launch_arguments(parser)
+
+
+def configured(words: Words, values: dict[str, str]) -> Config:
+    return load([*(words.configs or [DEFAULT_RECIPE]), *words.fixed, *overrides(values)])
+
+
+def check(words: Words) -> list[tuple[dict[str, str], Config]]:
+    """Load every point of the grid, at both ends of the ranges, so that a mistake shows before any run."""
+    if len(words.configs) > 1:
+        raise UsageError(f"a sweep tunes one config, not {' and '.join(words.configs)}; `race` takes several")
+    if not words.choices and not words.ranges:
+        raise UsageError("there is nothing to search; add key=a,b,c or key=LOW:HIGH")
+    ends = [{key: repr(span[end]).removesuffix(".0") for key, span in words.ranges.items()} for end in (0, 1)]
+    corners = [values | end for values in grid(words.choices) for end in ends[: 2 if words.ranges else 1]]
+    loaded = [(values, configured(words, values)) for values in corners]
+    refuse_idle_keys([*words.choices, *words.ranges], [config for _, config in loaded])
+    return loaded
+
+
+def run(args: Namespace) -> None:
+    words = read_words(args.word)
+    corners, start = check(words), configured(words, {})
+    target, seed = start.train.target_loss, start.seed if args.first_seed is None else args.first_seed
+    if args.by == "seconds" and target is None:
+        raise UsageError("--by seconds needs a target; add train.target_loss=LOSS")
+    whole = [key for key, kind in key_types(Config) if kind in (int, list[int]) or int in get_args(kind)]
+
+    from gpt_speedrun.harness.analysis import sweep
+    from gpt_speedrun.harness.analysis.comparison import compare
+    from gpt_speedrun.harness.analysis.tables import report, table, wrap
+
+    with launching(args) as launcher:
+
+        def make(values: dict[str, str]) -> "Entry":
+            return launcher.entry(short_name(values), configured(words, values))
+
+        first = launcher.entry("start", start)
+        for values, config in corners:
+            launcher.entry(short_name(values), config)
+        runner = launcher.runner("sweep", [first])
+        attempt = partial(sweep.try_values, runner, make, seed)
+        trials = sweep.search(attempt, words.choices, words.ranges, whole, args.trials, args.by)
+        if (best := trials[0]).failure:
+            raise UsageError("every trial diverged or failed; search other values")
+
+        path, typed = runner.folder / "best.yaml", " ".join(overrides(best.values))
+        config = replace(configured(words, best.values), run=RunConfig())
+        write_text(path, f"# The best of a sweep: {json.dumps(typed)}\n{to_yaml(config)}")
+        winner, retest = replace(make(best.values), name="best"), None
+        if args.seeds and winner.digest() != first.digest():
+            groups = runner.interleave([first, winner], range(seed + 1, seed + 1 + args.seeds), "retest")
+            retest = compare(groups, target, args.alpha)
+            if args.by == "loss":
+                retest["winner"], retest["verdict"] = sweep.loss_verdict(groups[0], groups[1], args.alpha)
+
+    warnings = sweep.edges(best.values, words.choices, words.ranges)
+    rows = [trial._asdict() | {"loss": trial.loss if math.isfinite(trial.loss) else None} for trial in trials]
+    result: dict[str, Any] = {"best": best.values, "config": str(path), "warnings": warnings}
+    result |= {"trials": rows, "retest": retest}
+    write_text(runner.folder / "sweep.json", json.dumps(result, indent=2) + "\n")
+    if args.json:
+        print(json.dumps(result, indent=2))
+        return
+    cells = [
+        [short_name(t.values), t.failure or f"{t.loss:.4f}", f"{t.seconds:.1f}" if t.seconds else "-"] for t in trials
+    ]
+    print(f"\n{table([f'Trials on seed {seed}', 'final loss', 'seconds to target'], cells)}\n")
+    if retest:
+        print(f"{report(retest)}\n")
+    for warning in warnings:
+        print(wrap(f"Warning: {warning}"))
+    unchanged = ", as the config already has it" if winner.digest() == first.digest() else ""
+    print(wrap(f"Best trial: {typed}{unchanged}. Written to {path}"))

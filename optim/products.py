@@ -76,6 +76,10 @@ def torch_symmetric_product(
     left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
 ) -> Tensor:
     """The kernel's twin. A large product on a CPU is done in bands, each from the diagonal to the right edge."""
+    if left.is_cpu and dtype != left.dtype and add is None:
+        # A CPU's half-precision product sums in fp32, then rounds. A second one returns what the rounding lost.
+        rounded = product(left, right)
+        return rounded.to(dtype).add_(product(left, right, rounded, beta=-1.0))
     left, right = left.to(dtype), right.to(dtype)
     batch, size, inner = left.shape
     if not left.is_cpu or size < 2 * BAND or size * size * inner < BANDS_FROM:

@@ -20,9 +20,10 @@ ROW_WISE = ("adamw", "row_adam", "softmax_muon")
 
 class Route:
     def __init__(
-        self, role: str, params: Mapping[str, Tensor], config: OptimConfig, ranks: Ranks, dtype: torch.dtype
+        self, role: str, params: Mapping[str, Tensor], config: OptimConfig, ranks: Ranks, **offered: Any
     ) -> None:
-        self.role, self.ranks, self.dtype = role, ranks, dtype
+        """`offered` are keyword arguments that the optimizer gets if it takes them."""
+        self.role, self.ranks, self.offered = role, ranks, offered
         self.name: str = getattr(config, role).use
         self.settings = config.arguments(role)
         self.shards = self._shard(params)
@@ -40,7 +41,7 @@ class Route:
         """A new optimizer, with the state of this rank's pieces already allocated."""
         kind = getattr(import_module(f".{self.name}", __package__), OPTIMIZERS[self.name])
         offered = {
-            "dtype": self.dtype,
+            **self.offered,
             "process_group": self.ranks.group,
             "first_row": getattr(self.shards[0], "first_row", 0),
         }

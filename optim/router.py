@@ -17,12 +17,11 @@ DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), 
 
 
 class Router:
-    """`parameters` maps each name to its parameter and role. Matrix products may use `dtype`.
+    """`parameters` maps each name to its parameter and role. Matrix products may use `dtype`, and
+    optimizers may use torch.compile if `compile` is set.
 
     With a `group`, every rank starts from the same weights and its gradients are its share of the whole: they are
     summed, not averaged. `step` and `state_dict` are then collective.
-
-    `compile` changes nothing: the steps are eager, since matrix products take most of their time.
     """
 
     def __init__(
@@ -38,7 +37,11 @@ class Router:
         _check_roles(parameters)
         self.config, self._ranks = config, Ranks(group)
         by_role = {role: {name: p for name, (p, its) in parameters.items() if its == role} for role in ROLES}
-        self._all = [Route(role, params, config, self._ranks, dtype) for role, params in by_role.items() if params]
+        self._all = [
+            Route(role, params, config, self._ranks, dtype=dtype, compile=compile)
+            for role, params in by_role.items()
+            if params
+        ]
         self.routes = {route.role: route.name for route in self._all}
         moving = [route for route in self._all if route.settings["lr"]]
         self._dense = [route for route in moving if route.name != "row_adam"]

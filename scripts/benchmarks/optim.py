@@ -45,8 +45,8 @@ def run(args: Namespace) -> None:
         raise UsageError(f"--only matches none of: {'; '.join(makers)}")
 
     steps = {name: makers[name]() for name in chosen}
-    for name, step in steps.items():
-        for _ in range(PERIOD + 1 if "compiled" in name else 2):  # first calls find bases, and compile
+    for step in steps.values():
+        for _ in range(PERIOD + 1):  # the first calls find bases, compile, and fault memory in
             step()
     rounds = [{name: _time_period(step, device) for name, step in steps.items()} for _ in range(args.rounds)]
     print(f"width {args.width}, {args.layers} layers, on {', '.join(map(str, describe(device).values()))}")
@@ -96,6 +96,7 @@ def _entries(args: Namespace, device: Any) -> dict[str, Callable[[], Callable[[]
         "Shampoo, bf16": partial(hidden, partial(Shampoo, dtype=bf16)),
         "hidden: AdamW": partial(hidden, partial(torch.optim.AdamW, fused=True)),
         "head: SoftmaxMuon, bf16": partial(head, partial(SoftmaxMuon, dtype=bf16)),
+        "head: SoftmaxMuon, bf16, compiled": partial(head, partial(SoftmaxMuon, dtype=bf16, compile=True)),
         "head: SoftmaxMuon, fp32": partial(head, SoftmaxMuon),
         "head: AdamW": partial(head, partial(torch.optim.AdamW, fused=True)),
         "table: RowAdam": partial(table, RowAdam),

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_BLOCK = 4096
+COLUMN_BLOCK = 2048  # one 16-byte load of bf16 for each thread of eight warps
 
 
 @triton.jit
@@ -42,9 +42,8 @@ def loss_kernel(  # type: ignore[no-untyped-def]
 def exponentiate_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     rows, columns = z.shape
     shifts, totals = offsets.new_empty(rows), offsets.new_empty(rows)
-    block = min(MAX_BLOCK, triton.next_power_of_2(columns))
     with torch.cuda.device_of(z):
-        loss_kernel[(rows,)](z, offsets, skip, shifts, totals, columns, cap, block, num_warps=8)
+        loss_kernel[(rows,)](z, offsets, skip, shifts, totals, columns, cap, COLUMN_BLOCK, num_warps=8)
     return shifts, totals
 
 

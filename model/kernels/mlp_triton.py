@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Only data-centre cards from Hopper on have the shared memory for LARGE. An RTX 4090 has 99 KiB.
+# LARGE is Hopper's. It needs more shared memory than an RTX 4090 has, and spills registers on Blackwell.
 LARGE = {"BLOCK_ROWS": 128, "BLOCK_COLUMNS": 256, "BLOCK_INNER": 64, "num_warps": 8, "num_stages": 3}
 SMALL = {"BLOCK_ROWS": 128, "BLOCK_COLUMNS": 128, "BLOCK_INNER": 64, "num_warps": 8, "num_stages": 3}
 FP32 = {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 64, "BLOCK_INNER": 32, "num_warps": 8, "num_stages": 2}
@@ -58,14 +58,13 @@ def mlp_kernel(  # type: ignore[no-untyped-def]
     tl.store(out + corner + place, total.to(out.dtype.element_ty), inside)
 
 
-def tile_for(x: Tensor) -> dict[str, int]:
-    if x.dtype == torch.float32:
-        return FP32
-    return LARGE if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10) else SMALL
+def tile_for(dtype: torch.dtype, generation: int) -> dict[str, int]:
+    return FP32 if dtype == torch.float32 else LARGE if generation == 9 else SMALL
 
 
 def launch(x: Tensor, weight: Tensor, bias: Tensor | None, hidden: Tensor | None) -> Tensor:
-    (rows, inner), columns, tile = x.shape, weight.size(0 if hidden is None else 1), tile_for(x)
+    (rows, inner), columns = x.shape, weight.size(0 if hidden is None else 1)
+    tile = tile_for(x.dtype, torch.cuda.get_device_capability(x.device)[0] if x.is_cuda else 0)
     out = x.new_empty(rows, columns)
     programs = triton.cdiv(rows, tile["BLOCK_ROWS"]) * triton.cdiv(columns, tile["BLOCK_COLUMNS"])
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, weight, bias, hidden)]

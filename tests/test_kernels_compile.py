@@ -1,0 +1,72 @@
+"""Every launch of every model kernel, compiled for real cards with no GPU. `pytest -s` prints what each one needs."""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
+
+SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}  # the most that one block may ask for
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def loss(cap):
+    return cross_entropy_triton.exponentiate(
+        empty(16, 50304), empty(50304, dtype=torch.float32), empty(16, dtype=torch.int32), cap
+    )
+
+
+def rotary(grad):
+    return rotary_triton.launch(empty(1, 16, 3, 6, 128)[:, :, 0], empty(2, 16, 64, dtype=torch.float32), grad)
+
+
+LAUNCHES = {
+    "loss": lambda: loss(15.0),
+    "loss, no cap": lambda: loss(0.0),
+    "rotary": lambda: rotary(None),
+    "rotary, backward": lambda: rotary(empty(1, 16, 6, 128)),
+    "mlp": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), None, None),
+    "mlp, bias": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), empty(3072), None),
+    "mlp, backward": lambda: mlp_triton.launch(empty(16, 768), empty(768, 3072), None, empty(16, 3072)),
+}
+
+
+@pytest.fixture
+def binaries(card, monkeypatch):
+    """Make launches stop after compiling for `card`, with Triton's own reading of their arguments."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{card}",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", card, 32),
+    )
+    built, run, tile_for = [], triton.JITFunction.run, mlp_triton.tile_for
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *a, **k: built.append(run(*a, **k | {"warmup": True})))
+    monkeypatch.setattr(mlp_triton, "tile_for", lambda dtype, _: tile_for(dtype, card // 10))
+    return built
+
+
+@pytest.mark.parametrize("card", SHARED_BYTES)
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_compiles_within_shared_memory_and_registers(name, card, binaries, tmp_path):
+    LAUNCHES[name]()
+    (binary,) = binaries
+    (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
+    registers, spilled = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+    print(f"\nsm_{card} {name}: {binary.metadata.shared} bytes shared, {registers} registers, {spilled} bytes spilled")
+    assert binary.metadata.shared <= SHARED_BYTES[card]
+    assert spilled == 0
+    if name.startswith("mlp"):
+        assert {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[card] in binary.asm["ptx"]
+        assert "cp.async" in binary.asm["ptx"]  # loads overlap the products

@@ -15,6 +15,7 @@ from gpt_speedrun.model.gpt import GPT  # noqa: E402
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
 from gpt_speedrun.model.kernels.choice import Kernels  # noqa: E402
 from gpt_speedrun.model.loss import head_loss  # noqa: E402
+from gpt_speedrun.scripts.benchmarks import kernels as benchmark  # noqa: E402
 
 DEVICE = "cuda" if CUDA else "cpu"
 # The interpreter's bf16 products are wrong, so fp16 stands in there for the half-precision tiles.
@@ -156,3 +157,15 @@ def test_the_model_takes_the_kernels_with_no_graph_break():
     assert model.blocks[0].kernels == Kernels(KERNELS.exponentiate, rotary_triton.norm_rotate, mlp_triton.relu2_mlp)
     for wanted, got in zip(*results, strict=True):
         assert_close(got, wanted.double(), torch.float32)
+
+
+@pytest.mark.skipif(CUDA, reason="on a GPU the benchmark itself is run")
+def test_every_row_of_the_benchmark_runs(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    monkeypatch.setattr(benchmark, "HEAD_DIM", 16)
+    shapes = {}
+    for name, call in benchmark.cases(1, 4, 1, 32, DEVICE).items():
+        if "Liger" not in name:
+            result = [tensor.shape for tensor in call()]
+            assert shapes.setdefault(name.partition(":")[0], result) == result
+    assert len(shapes) == 4

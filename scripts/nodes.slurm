@@ -1,0 +1,16 @@
+#!/bin/bash
+# One run on several nodes: `sbatch scripts/nodes.slurm fineweb train.seq_len=8192`, from a checkout that all nodes
+# share, with the environment active. To resume, submit it again with the run folder in place of the config.
+#SBATCH --job-name=speedrun
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --time=01:00:00
+# Two minutes before the time is up, tell the run to save and stop.
+#SBATCH --signal=TERM@120
+set -euo pipefail
+
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu \
+    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "${hosts[0]}:29500" train_gpt.py "$@"

@@ -1,0 +1,142 @@
+"""The GPU recipes, as far as a CPU can take them: at full size on meta tensors, and scaled down for real."""
+
+import math
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from forking import Run
+from running import curve, summary
+from torch.nn.attention import flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from gpt_speedrun.configs.schema import load
+from gpt_speedrun.harness.cards import mfu
+from gpt_speedrun.harness.plan import Plan
+from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.model.kernels import choice
+from gpt_speedrun.model.loss import head_loss
+from gpt_speedrun.model.sampler import Candidates
+
+TINY = [
+    *("data.source=stdlib", "data.vocab_size=257", "data.val_tokens=512", "train.steps=6", "train.seq_len=32"),
+    *("model.width=32", "model.head_dim=16", "model.layers=3", "train.batch_tokens=768", "train.val_every=2"),
+    *("train.compile=false", "train.precision=fp32"),
+]
+
+
+class Watch(TorchDispatchMode):
+    """Notes the operations on meta tensors, and the most memory that their results held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.held, self.peak = set(), weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        inputs, outputs = ([t for t in tree_leaves(part) if torch.is_tensor(t)] for part in ((args, kwargs), result))
+        # Reading a meta tensor raises. This is the other way to make a GPU wait: sending it a tensor from the host.
+        assert all(t.is_meta for t in inputs + outputs), operation
+        self.operations.add(operation.name())
+        given = {t.untyped_storage() for t in inputs}
+        self.held |= {storage: storage.nbytes() for storage in {t.untyped_storage() for t in outputs} - given}
+        self.peak = max(self.peak, sum(self.held.values()))
+        return result
+
+
+def on_meta(recipe):
+    config = load([recipe, "model.kernels=triton"])
+    with torch.device("meta"):
+        return config, GPT(config.model, 50257, config.train.seq_len, torch.bfloat16, config.optim.sparse_roles())
+
+
+@pytest.mark.parametrize(("recipe", "count"), [("baselines/track3", 162_354_816), ("baselines/nanogpt", 124_373_760)])
+def test_a_baseline_has_its_peers_parameters(recipe, count):
+    assert sum(p.numel() for p in on_meta(recipe)[1].parameters()) == count
+
+
+def test_track3_starts_from_the_uniform_loss():
+    config = replace(load(["baselines/track3"]).model, layers=1, width=16)
+    model, ids = GPT(config, 50257, 8), torch.arange(8)[None]
+    model.initialise(0)
+    assert round(model.score(ids, ids + 1).item() / 8, 4) == 10.8249
+
+
+@pytest.mark.parametrize(("recipe", "rows"), [("fineweb", 3), ("gpu_track", 32)])
+def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows):
+    pytest.importorskip("triton")
+    config, model = on_meta(recipe)
+    model.accelerate(compile=False)
+    model.kernels = replace(model.kernels, projection=choice.load("projection"))
+    stage = Plan(config.train, 50257, 8).stages[0]
+    with torch.device("meta"):
+        ids = torch.empty(rows, config.train.seq_len + 1, dtype=torch.int64)
+        candidates = Candidates(torch.empty(stage.candidates).long(), torch.empty(50257)) if stage.candidates else None
+    model.sparse = ()  # meta tensors have no sparse gradients
+    with Watch() as watch:
+        model(ids[:, :-1], ids[:, 1:], stage.window, candidates).backward()
+    ours = {"exponentiate_", "norm_rotate", "norm_rotate_backward", "relu2_mlp", "relu2_backward"}
+    assert {"aten::_scaled_mm", *(f"gpt_speedrun::{name}" for name in ours)} <= watch.operations
+    assert all(p.grad.shape == p.shape for p in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_fineweb_at_full_size_with_flex_attention(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    config, model = on_meta("fineweb")
+    model.accelerate(compile=False)
+    model.kernels = replace(model.kernels, mask=choice.load("mask"))
+    ids = torch.empty(3, config.train.seq_len, dtype=torch.int64, device="meta")
+    with Watch() as watch:
+        assert isinstance(model.mask(ids, 1792, 0), flex_attention.BlockMask)
+    assert watch.peak < 2**23  # against 2**30 bytes for one bool a pair of tokens
+    model(ids, ids, 1792).backward()
+    assert all(p.grad.shape == p.shape for p in model.parameters())
+
+
+def test_the_fused_head_holds_under_a_quarter_of_plain_logits():
+    pytest.importorskip("triton")
+    with torch.device("meta"):
+        x = torch.empty(65536, 768, dtype=torch.bfloat16, requires_grad=True)
+        weight, targets = torch.empty(50304, 768, requires_grad=True), torch.empty(65536, dtype=torch.int64)
+    kernels = choice.Kernels(exponentiate=choice.load("exponentiate"))
+    with Watch() as watch:
+        head_loss(x, weight, None, targets, 50257, 15.0, kernels).backward()
+    plain = 65536 * 50304 * 2 * 2  # the logits and their gradient, in bf16
+    print(f"{watch.peak / 1e9:.2f} GB against {plain / 1e9:.2f} GB")
+    assert 0 < watch.peak < plain / 4
+
+
+def test_fineweb_splits_evenly_over_eight_ranks_in_whole_blocks():
+    config = load(["fineweb"])
+    plan = Plan(config.train, 50257, 8)
+    assert {stage.rows for stage in plan.stages} == {8, 16, 24} and config.train.seq_len % 128 == 0
+    assert plan.tokens(config.train.steps) == 983_040_000
+
+
+def test_a_small_fineweb_trains_alike_on_one_rank_and_on_eight(tmp_path):
+    for ranks in (1, 8):
+        Run(tmp_path / str(ranks), "fineweb", *TINY, "train.windows=[4,8,12,16,24,0]", ranks=ranks).ends_with(0)
+    for key in ("train_loss", "val_loss"):
+        assert curve(tmp_path / "8", key) == pytest.approx(curve(tmp_path / "1", key), abs=1e-3)
+    assert curve(tmp_path / "8", "tokens") == [0, 256, 768, 1536, 2304, 3072, 3840]
+    assert summary(tmp_path / "8")["val_loss"] < math.log(257) - 0.1
+
+
+@pytest.mark.parametrize("recipe", ["baselines/track3", "baselines/nanogpt"])
+def test_a_small_baseline_learns(recipe, tmp_path):
+    Run(tmp_path / "run", recipe, *TINY).ends_with(0)
+    losses = curve(tmp_path / "run", "val_loss")
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 0.05
+    assert summary(tmp_path / "run")["mfu"] is None
+
+
+def test_mfu_is_against_the_right_card_or_absent():
+    run = {"tokens_per_second": 4e6, "flops_per_token": 989e6, "world_size": 8, "precision": "bfloat16"}
+    assert mfu(run | {"hardware": {"device": "NVIDIA H100 80GB HBM3"}}) == pytest.approx(0.5)
+    assert mfu(run | {"hardware": {"device": "NVIDIA H100 PCIe"}}) == pytest.approx(0.654, abs=1e-3)
+    assert mfu(run | {"hardware": {"device": "NVIDIA H100 80GB HBM3 MIG 1g.10gb"}}) is None
+    assert mfu(run | {"hardware": {"device": "NVIDIA H200"}, "precision": "float32"}) is None

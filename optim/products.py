@@ -26,9 +26,9 @@ def product(left: Tensor, right: Tensor, add: Tensor | None = None, alpha: float
     if left.dtype == torch.float32 and left.is_cpu and rows * inner * columns >= ONEDNN_FROM and _blas_is_narrow():
         out = _onednn_product(left, right)
         return out if add is None else out.mul_(alpha).add_(add, alpha=beta)
-    if batch > 1:
+    if batch > 1 or rows < BAND:
         return torch.bmm(left, right) if add is None else torch.baddbmm(add, left, right, alpha=alpha, beta=beta)
-    # The batched forms would copy a slice of one matrix.
+    # The batched forms would copy a band of one matrix.
     if add is None:
         return torch.mm(left[0], right[0])[None]
     return torch.addmm(add[0], left[0], right[0], alpha=alpha, beta=beta)[None]

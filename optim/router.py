@@ -17,8 +17,8 @@ DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), 
 
 
 class Router:
-    """`parameters` maps each name to its parameter and role. Matrix products may use `dtype`, and
-    optimizers may use torch.compile if `compile` is set.
+    """`parameters` maps each name to its parameter and role. Matrix products may use `dtype`.
+    `dtype` and `compile` go to the optimizers that take them. None takes `compile`: it made no step faster.
 
     With a `group`, every rank starts from the same weights and its gradients are its share of the whole: they are
     summed, not averaged. `step` and `state_dict` are then collective.

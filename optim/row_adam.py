@@ -1,6 +1,7 @@
 """Adam for embedding tables, at a cost in proportion to the rows that a batch touched."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -29,15 +30,27 @@ class RowAdam(Optimizer):
             variance = self.state_of(param, group)["variance"]
             ids, values = rows_of(param.grad)
             values = values.to(variance.dtype)
-            # One of the positions that name a row, whichever is written last, collects the gradients of them all.
-            slots = torch.empty(len(param), dtype=ids.dtype, device=ids.device)
-            collector = slots.scatter_(0, ids, torch.arange(len(ids), device=ids.device)).index_select(0, ids)
-            summed = torch.zeros_like(values).index_add_(0, collector, values)
-            power = torch.linalg.vector_norm(summed, dim=1).square_().div_(param.shape[1]).index_select(0, collector)
-            moment = variance.index_select(0, ids).lerp_(power, 1 - group["beta2"])
+            ids, sums, norms = sum_by_sorting(ids, values) if param.is_cpu else sum_in_place(ids, values, len(param))
+            moment = variance.index_select(0, ids).lerp_(norms.square_().div_(param.shape[1]), 1 - group["beta2"])
             variance.scatter_(0, ids, moment)
             scale = -float(group["lr"]) / moment.sqrt_().add_(max(group["eps"], 1e-30))
-            param.index_add_(0, ids, summed.mul_(scale[:, None]).to(param.dtype))
+            param.index_add_(0, ids, sums.mul_(scale[:, None]).to(param.dtype))
+
+
+def sum_by_sorting(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct ids, the sum of each one's values, and its norm. Counting them would make a GPU's host wait."""
+    ids, order = ids.sort(stable=True)
+    ids, counts = ids.unique_consecutive(return_counts=True)
+    sums = F.embedding_bag(order, values, counts.cumsum(0).sub_(counts), mode="sum")
+    return ids, sums, torch.linalg.vector_norm(sums, dim=1)
+
+
+def sum_in_place(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with repeats left in: one position of an id gets its sum, the others zeros, and all of them its norm."""
+    slots = ids.new_empty(rows).scatter_(0, ids, torch.arange(len(ids), device=ids.device))  # any writer may win
+    collector = slots.index_select(0, ids)
+    sums = torch.zeros_like(values).index_add_(0, collector, values)
+    return ids, sums, torch.linalg.vector_norm(sums, dim=1).index_select(0, collector)
 
 
 def rows_of(grad: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """Softmax Muon: Muon for the unembedding, with the step measured by the KL divergence between predictions."""
 
-from collections.abc import Callable
-from functools import cache
+import math
 
 import torch
 import torch.distributed as dist
@@ -25,7 +24,7 @@ class SoftmaxMuon(Optimizer):
     D = B K^(−½) has DᵀHD = I for H = diag(P) − PPᵀ. So for an input of unit root mean square, a step changes the
     prediction by a KL divergence of about η²/2, whatever n and d are.
 
-    The products with n rows run in `dtype`, and `compile` fuses the passes between them with torch.compile.
+    The products with n rows run in `dtype`, by default the precision of the state.
     With `process_group`, each rank holds the rows from its `first_row` on, and `observe` and `step` are collective.
     """
 
@@ -45,7 +44,6 @@ class SoftmaxMuon(Optimizer):
         damping: float = 1e-4,
         iterations: int = 6,
         dtype: torch.dtype | None = None,
-        compile: bool = False,
         process_group: dist.ProcessGroup | None = None,
         first_row: int = 0,
     ) -> None:
@@ -59,7 +57,6 @@ class SoftmaxMuon(Optimizer):
             "damping": damping,
             "iterations": iterations,
             "dtype": dtype,
-            "compile": compile,
         }
         super().__init__(params, defaults)
         self.process_group, self.first_row = process_group, first_row
@@ -110,45 +107,26 @@ class SoftmaxMuon(Optimizer):
         grad = param.grad[real].to(momentum.dtype)
         p = state["probabilities"][real] * ((1 - group["mix"]) / state["mass"].clamp_min(1e-30)) + group["mix"] / n
         scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
-        advance, whiten, descend = _passes(group["compile"])
-        lag = group["momentum"] if group["nesterov"] else 1.0  # X = G + lag (M − G)
 
-        mean = self._summed(advance(momentum, grad, group["momentum"], lag)) / n
-        y = whiten(momentum, grad, lag, mean, scale, group["dtype"] or grad.dtype)[None]
-        # K = YᵀY is never rounded to half precision, which would bury its small eigenvalues.
-        k = self._summed(gram(y, 1, grad.dtype))
-        y = product(y, _damped_inverse_root(k, group["damping"], group["iterations"]).to(y.dtype))[0]
-        scale *= -lr / width**0.5
-        mean = self._summed((scale.T.to(y.dtype) @ y).to(grad.dtype)) / n
+        momentum.lerp_(grad, 1 - group["momentum"])
+        y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
+        y.sub_(self._summed(y.sum(0)) / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
+        low = y.to(group["dtype"] or y.dtype)
+        # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
+        # It is never rounded to half precision, which would bury its small eigenvalues.
+        slabs = math.gcd(len(y), 2 if y.is_cpu else 8)
+        k = self._summed(gram(low.reshape(slabs, len(y) // slabs, width), 1, y.dtype).sum(0, keepdim=True))
+        root = _damped_inverse_root(k, group["damping"], group["iterations"])
+        y.copy_(product(low[None], root.to(low.dtype))[0])  # D = C diag(P)^(−½) Y K^(−½)
+        scale *= lr / width**0.5
         if group["weight_decay"]:
             weight.mul_(1 - lr * group["weight_decay"])
-        descend(weight, y, scale, mean)
+        weight.addcmul_(y, scale, value=-1).add_(self._summed(scale.T @ y) / n)
 
     def _summed(self, tensor: Tensor) -> Tensor:
         if self.process_group is not None:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
-
-
-def _advance(momentum: Tensor, grad: Tensor, beta: float, lag: float) -> Tensor:
-    """Updates M, and returns the column sums of X."""
-    return grad.sum(0).lerp(momentum.lerp_(grad, 1 - beta).sum(0), lag)
-
-
-def _whiten(momentum: Tensor, grad: Tensor, lag: float, mean: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Y = diag(P)^(−½) C X."""
-    return grad.lerp(momentum, lag).sub_(mean).mul_(scale).to(dtype)
-
-
-def _descend(weight: Tensor, y: Tensor, scale: Tensor, mean: Tensor) -> None:
-    weight.addcmul_(y, scale).sub_(mean)
-
-
-@cache
-def _passes(compile: bool) -> list[Callable]:
-    """Everything that reads or writes n × d numbers, apart from the matrix products."""
-    passes: list[Callable] = [_advance, _whiten, _descend]
-    return [torch.compile(function, dynamic=False) for function in passes] if compile else passes
 
 
 def _damped_inverse_root(k: Tensor, damping: float, iterations: int) -> Tensor:

@@ -96,7 +96,6 @@ def _entries(args: Namespace, device: Any) -> dict[str, Callable[[], Callable[[]
         "Shampoo, bf16": partial(hidden, partial(Shampoo, dtype=bf16)),
         "hidden: AdamW": partial(hidden, partial(torch.optim.AdamW, fused=True)),
         "head: SoftmaxMuon, bf16": partial(head, partial(SoftmaxMuon, dtype=bf16)),
-        "head: SoftmaxMuon, bf16, compiled": partial(head, partial(SoftmaxMuon, dtype=bf16, compile=True)),
         "head: SoftmaxMuon, fp32": partial(head, SoftmaxMuon),
         "head: AdamW": partial(head, partial(torch.optim.AdamW, fused=True)),
         "table: RowAdam": partial(table, RowAdam),

@@ -4,7 +4,7 @@ import shutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,7 +61,7 @@ class Launcher:
     args: Namespace
     source: Path
     ranks: int
-    validation: dict[str, str] = field(default_factory=dict)  # each fingerprint, and an entry that has it
+    first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
 
     def entry(self, name: str, config: Config) -> "Entry":
         """Checks all that can be checked without a model, and prepares the data."""
@@ -73,14 +73,19 @@ class Launcher:
 
         tokens = Plan(config.train, config.data.vocab_size, self.ranks).tokens(config.train.steps)
         corpus = open_corpus(config.data, config.train.seq_len, tokens, tell)
-        first, other = next(iter(self.validation.items()), (corpus.val_fingerprint, name))
-        if corpus.val_fingerprint != first:
+        other, validation = self.first = self.first or (name, corpus.val_fingerprint)
+        if corpus.val_fingerprint != validation:
             raise UsageError(
                 f"{name} and {other} validate on different tokens, so their losses cannot be ranked; "
                 "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset"
             )
-        self.validation.setdefault(first, name)
-        context = [corpus.train_fingerprint, first, digest(source_listing(self.source)), version("torch"), self.ranks]
+        context = [
+            corpus.train_fingerprint,
+            validation,
+            digest(source_listing(self.source)),
+            version("torch"),
+            self.ranks,
+        ]
         return Entry(name, settings(config) | {"run.dir": None}, str(context))
 
     def runner(self, kind: str, entries: Sequence["Entry"]) -> "Runner":

@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
     seeds = range(first, first + args.seeds)
 
     from gpt_speedrun.harness.analysis.comparison import compare
-    from gpt_speedrun.harness.analysis.fit import fitted_race
+    from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
     from gpt_speedrun.harness.analysis.groups import unique
     from gpt_speedrun.harness.analysis.plot import draw
     from gpt_speedrun.harness.analysis.runner import tell
@@ -64,8 +64,8 @@ def run(args: Namespace) -> None:
         else:
             groups, notes = runner.interleave(entries, seeds), []
 
-    result = compare(groups, target, args.alpha) | {"folder": str(runner.folder)}
-    result["notes"] += notes
+    result = compare(groups, target, args.alpha, ATTEMPTS if args.fit else 1)
+    result |= {"notes": result["notes"] + notes, "folder": str(runner.folder)}
     write_text(runner.folder / "race.json", json.dumps(result, indent=2) + "\n")
     draw(groups, result, runner.folder / "race.png")
     tell(f"Plot: {runner.folder / 'race.png'}")

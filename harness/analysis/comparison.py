@@ -23,8 +23,13 @@ class Duel(NamedTuple):
     p: float | None  # two-sided, and corrected for the number of comparisons
 
 
-def compare(groups: Sequence[Group], target: float | None = None, alpha: float = ALPHA) -> dict[str, Any]:
-    """Compare each group with the first, and name a winner if one beats all others at significance level `alpha`."""
+def compare(
+    groups: Sequence[Group], target: float | None = None, alpha: float = ALPHA, tries: int = 1
+) -> dict[str, Any]:
+    """Compare each group with the first, and name a winner if one beats all others at significance level `alpha`.
+
+    If these runs could have been set aside for new ones, the level is shared among so many `tries`.
+    """
     notes = _notes(groups)
     if target is None:
         targets = list(dict.fromkeys(run.target for group in groups for run in group.runs if run.target))
@@ -32,16 +37,19 @@ def compare(groups: Sequence[Group], target: float | None = None, alpha: float =
         if len(targets) > 1:
             notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
     rows = [
-        _figures(group, target, alpha) | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
+        _figures(group, target, alpha / tries) | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
         for group, own in zip(groups, differences(groups), strict=True)
     ]
     ranked = [(group, row) for group, row in zip(groups, rows, strict=True) if not row["not_ranked"]]
     winner, verdict = None, "These runs have no target loss; --target sets one."
     if target is not None:
         for group, row in ranked[1:] if not rows[0]["not_ranked"] else []:
-            row["ratio_to_first"] = duel(group, groups[0], target, alpha, len(ranked) - 1)._asdict()
-        winner, verdict = _verdict(ranked, target, alpha)
+            row["ratio_to_first"] = duel(group, groups[0], target, alpha, tries * (len(ranked) - 1))._asdict()
+        winner, verdict = _verdict(ranked, target, alpha, tries)
         notes += _track_3_duels(rows)
+        arrivals = [(row["steps_to_target"], row["steps"]) for group, row in ranked if not group.shorter]
+        if any(arrival and arrival["mean"] < 0.8 * steps for arrival, steps in arrivals):
+            notes.append("The target is crossed in mid-schedule, so shorter schedules would be faster; see race --fit.")
     verdict += "".join(f" {row['name']} is not ranked: {row['not_ranked']}." for row in rows if row["not_ranked"])
     return {"target": target, "alpha": alpha, "groups": rows, "notes": notes, "winner": winner, "verdict": verdict}
 
@@ -147,11 +155,17 @@ def duel(a: Group, b: Group, target: float, alpha: float, comparisons: int = 1) 
     return Duel(ratio, ends[0], ends[1], min(known, default=None))
 
 
+def seconds_text(seconds: float) -> str:
+    return f"{seconds:.{1 if seconds >= 10 else 2}f} s"
+
+
 def p_text(p: float) -> str:
     return "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
 
 
-def _verdict(ranked: Sequence[tuple[Group, dict[str, Any]]], target: float, alpha: float) -> tuple[str | None, str]:
+def _verdict(
+    ranked: Sequence[tuple[Group, dict[str, Any]]], target: float, alpha: float, tries: int
+) -> tuple[str | None, str]:
     arrived = [(row["seconds_to_target"]["mean"], group) for group, row in ranked if row["seconds_to_target"]]
     if not ranked:
         return None, "Nothing can be ranked."
@@ -159,7 +173,7 @@ def _verdict(ranked: Sequence[tuple[Group, dict[str, Any]]], target: float, alph
         loss, name = min((group.loss().mean, group.name) for group, _ in ranked)
         return None, f"Nothing reached {target:g}; the lowest final loss is {loss:.4f}, by {name}. Take more steps."
     seconds, leader = min(arrived, key=lambda pair: pair[0])
-    reaches = f"reaches {target:g} in {seconds:.1f} s"
+    reaches = f"reaches {target:g} in {seconds_text(seconds)}"
     p_reaches = leader.loss().p_below(target)
     rivals = [(group, row) for group, row in ranked if group is not leader]
     if not rivals:
@@ -167,12 +181,12 @@ def _verdict(ranked: Sequence[tuple[Group, dict[str, Any]]], target: float, alph
         return None, f"{leader.name} {reaches} ({doubt})."
 
     rivals.sort(key=lambda rival: (rival[1]["seconds_to_target"] or {"mean": math.inf})["mean"])
-    results = [_against(leader, rival, target, alpha, len(rivals)) for rival, _ in rivals]
+    results = [_against(leader, rival, target, alpha, tries * len(rivals)) for rival, _ in rivals]
     results.sort(key=lambda result: result[0])  # what is unsettled first
     details = "; ".join(text for _, text in results[:3]) + (f"; and {len(results) - 3} more" if results[3:] else "")
     if not all(beaten for beaten, _ in results):
         return None, f"No winner yet: more seeds are needed. {leader.name} leads and {reaches}: {details}."
-    if p_reaches is None or p_reaches >= alpha:
+    if p_reaches is None or p_reaches >= alpha / tries:
         doubt = "its mean final loss is not surely under the target"
         return None, f"No winner yet: more seeds are needed. {leader.name} {reaches}: {details}. But {doubt}."
     return leader.name, f"{leader.name} is fastest, at significance level {alpha:g}. It {reaches}: {details}."

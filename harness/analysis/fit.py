@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from .comparison import ALPHA
@@ -12,6 +11,7 @@ from .stats import Estimate, critical_t, estimate
 
 SEARCH_SEEDS = 3
 ATTEMPTS = 2  # at confirming; each is tested at its share of the significance level
+CUT = 0.8  # the confirming seeds also run this share of the steps, so that the verdict can interpolate
 MOST_PROBES, TOLERANCE, MOST_GROWTH = 10, 0.03, 8
 SLOPE_SPAN = 0.15  # the least distance in log steps over which a slope stands out from the noise
 
@@ -85,13 +85,18 @@ def fitted_race(
         tell(f"Confirming on fresh seeds, {seeds[0]} to {seeds[-1]}")
         groups = runner.interleave(list(map(at_length, entries, lengths)), seeds, f"attempt{attempt}")
         chances = [group.loss().p_below(target) for group in groups]
-        short = {i: fit for i, fit in enumerate(fits) if fit and (p := chances[i]) is not None and p >= level}
+        short = {i: fit.slope for i, fit in enumerate(fits) if fit and (p := chances[i]) is not None and p >= level}
         if not short or attempt == ATTEMPTS:
             break
-        for i, fit in short.items():
-            longer = Fit(lengths[i], groups[i].loss(), fit.slope).steps_for(target, count, level)
+        for i, slope in short.items():
+            longer = Fit(lengths[i], groups[i].loss(), slope).steps_for(target, count, level)
             lengths[i] = max(lengths[i] + 1, longer)
         seeds = range(seeds.stop, seeds.stop + count)
+
+    tell("Measuring what fewer steps would cost")
+    cuts = {i: at_length(entries[i], math.ceil(CUT * lengths[i])) for i, fit in enumerate(fits) if fit}
+    for i, shorter in zip(cuts, runner.interleave(list(cuts.values()), seeds, "shorter"), strict=True):
+        groups[i].shorter = shorter
 
     notes = []
     for entry, fit, steps, p in zip(entries, fits, lengths, chances, strict=True):
@@ -102,7 +107,7 @@ def fitted_race(
             notes.append(
                 f"{entry.name}: train.steps={steps} is {state} at p < {level:g}, seeds {seeds[0]} to {seeds[-1]}."
             )
-    return [replace(group, slope=fit.slope if fit else None) for group, fit in zip(groups, fits, strict=True)], notes
+    return groups, notes
 
 
 def search_seeds(seeds: range) -> list[int]:

@@ -15,6 +15,7 @@ from .stats import Estimate, estimate
 # These change neither what a run computes nor what its clock counts.
 IGNORED_KEYS = ("seed", "run.", "wandb.", "train.save_every", "train.keep_checkpoints", "train.target_loss")
 DATED_NAME = re.compile(r"\d{4}-\d\d-\d\d_\d{6}_")  # of a run folder that the trainer named
+RACE_SUFFIX = re.compile(r"-[0-9a-f]{8}$")  # of a folder that a race named
 BySeed = dict[Hashable, float]
 Axis = Literal["steps", "seconds"]
 
@@ -23,8 +24,7 @@ Axis = Literal["steps", "seconds"]
 class Group:
     name: str
     runs: list[Run]
-    # Set for a fitted schedule: how far the final loss falls for each factor of e in the run's length.
-    slope: float | None = None
+    shorter: "Group | None" = None  # of a fitted schedule: the same seeds on fewer steps
 
     @property
     def diverged(self) -> int:
@@ -49,14 +49,31 @@ class Group:
         A run that misses needs at least its whole length. If the mean final loss still meets the target, the whole
         length of every run is enough; if not, there is no upper bound. No run may have diverged.
         """
-        reached, slope = self.loss().mean <= target, self.slope
-        if reached and slope:  # a fitted length is itself noisy, so each run's loss to spare is traded for length
-            traded = self.by_seed(lambda run: getattr(run.curve[-1], axis) * math.exp((run.loss - target) / slope))
-            return traded, traded
+        reached = self.loss().mean <= target
+        if reached and self.shorter and self.loss().mean < self.shorter.loss().mean < math.inf:
+            times = self._between(self.shorter, target, axis)
+            return times, times
         least = self.by_seed(lambda run: getattr(run.crossing(target) or run.curve[-1], axis))
         if all(run.loss <= target for run in self.runs):
             return least, least
         return least, self.by_seed(lambda run: getattr(run.curve[-1], axis)) if reached else None
+
+    def _between(self, shorter: "Group", target: float, axis: Axis) -> BySeed:
+        """The length of the schedule that would end right at the target, interpolated in its logarithm.
+
+        A fitted length is itself noisy, so a test on it would tell equal configs apart. Here each seed's value
+        carries that seed's luck on both schedules, to first order (the delta method), so their spread is honest.
+        """
+        rise = shorter.loss().mean - self.loss().mean
+        share = (target - self.loss().mean) / rise  # of the way to the shorter schedule
+        cut = shorter.runs[0].curve[-1].steps / self.runs[0].curve[-1].steps
+        short_losses = shorter.by_seed(lambda run: run.loss)
+
+        def length(run: Run) -> float:
+            loss = run.loss + share * (short_losses[run.seed] - run.loss)
+            return getattr(run.curve[-1], axis) * cut ** max(-10, min(10, share + (target - loss) / rise))
+
+        return self.by_seed(length)
 
 
 def relevant(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +128,7 @@ def _name(runs: Sequence[Run], settings: Mapping[str, Any], neighbours: Counter[
     path = runs[0].path
     has_own_folder = neighbours[path.parent] == len(runs) and all(run.path.parent == path.parent for run in runs)
     if has_own_folder and (len(runs) > 1 or (runs[0].peer and path not in given)):
-        return path.resolve().parent.name
+        return RACE_SUFFIX.sub("", path.resolve().parent.name)
     name = path.resolve().name
     if 1 <= len(settings) <= 2 and (len(runs) > 1 or DATED_NAME.match(name)):
         return as_typed(settings)

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, rc_context
@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ..errors import UsageError
+from .comparison import seconds_text
 from .groups import Axis, Group
+from .runs import Point
 from .tables import plain
 
 MOST_GROUPS = 10  # as many as there are colours; the slower ones are left out
@@ -31,17 +33,24 @@ def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figu
     target = result["target"]
     order = sorted(zip(groups, result["groups"], strict=True), key=lambda pair: _place(pair[1]))[:MOST_GROUPS]
     with rc_context(STYLE):
-        figure = Figure(figsize=(11, 5.6), layout="constrained")
+        figure = Figure(figsize=(11, 6), layout="constrained")
         title = textwrap.shorten(plain(_title(result, order[0][1])), 80, placeholder=" …")
         figure.suptitle(title, fontsize=17, fontweight="bold")
-        by_seconds, by_steps = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
-        lines = _panel(by_seconds, order, target, "seconds")
-        _panel(by_steps, order, target, "steps")
-        by_seconds.set(xlabel="training seconds", ylabel="validation loss", ylim=_loss_range(order, target))
+        labels = [_label(row) for _, row in order]
+        columns = min(len(labels), 130 // (max(map(len, labels)) + 10))
+        key, plots = figure.subfigures(2, height_ratios=[-(-len(labels) // columns) + 0.3, 15])
+        by_seconds, by_steps = plots.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+        over_steps = [_curve(group, row, "steps") for group, row in order]
+        by_seconds.set(xlabel="training seconds", ylabel="validation loss", ylim=_loss_range(over_steps, target))
         by_steps.set(xlabel="steps")
-        legend = by_seconds.legend(lines, [_label(row) for _, row in order], loc="upper right", framealpha=0.95)
+        ranked = [not row["not_ranked"] for _, row in order]
+        lines = _panel(by_seconds, [_curve(group, row, "seconds") for group, row in order], ranked, target)
+        _panel(by_steps, over_steps, ranked, target)
+        legend = key.legend(lines, labels, loc="center", ncols=columns, frameon=False)
         legend.get_texts()[0].set_fontweight("bold" if result["winner"] else "normal")
         caption = f"{plain(result['verdict'])} Lines are means over seeds; bands span all seeds."
+        if any(group.shorter for group in groups):
+            caption += " Each line joins the final losses of two schedules."
         if len(groups) > len(order):
             caption += f" The best {len(order)} of {len(groups)} groups are drawn."
         figure.supxlabel(textwrap.fill(caption, 150, max_lines=4), fontsize=9, color="0.3")
@@ -60,7 +69,7 @@ def _title(result: Mapping[str, Any], best: Mapping[str, Any]) -> str:
         return "Validation loss"
     if best["not_ranked"] or not best["seconds_to_target"]:
         return f"No winner at loss {result['target']:g}"
-    arrival = f"loss {result['target']:g} in {best['seconds_to_target']['mean']:.1f} s"
+    arrival = f"loss {result['target']:g} in {seconds_text(best['seconds_to_target']['mean'])}"
     if result["winner"]:
         return f"{best['name']} wins: {arrival}"
     alone = sum(not row["not_ranked"] for row in result["groups"]) == 1
@@ -71,63 +80,75 @@ def _label(row: Mapping[str, Any]) -> str:
     if row["diverged"]:
         state = f"{row['diverged']} of {row['count']} diverged"
     elif row["seconds_to_target"]:
-        state = f"{row['seconds_to_target']['mean']:.1f} s"
+        state = seconds_text(row["seconds_to_target"]["mean"])
     else:
         state = f"{'' if row['met'] is None else 'missed, '}ends at {row['val_loss']['mean']:.3f}"
     name = plain(row["name"])
     return f"{name if len(name) <= 48 else '…' + name[-47:]}: {state}{', not ranked' if row['not_ranked'] else ''}"
 
 
-def _band(group: Group, axis: Axis) -> tuple[np.ndarray, np.ndarray] | None:
-    """Mean positions [points] and losses [runs, points] of the runs that did not diverge, from after step 0."""
-    curves = [np.array([point for point in run.curve if point.steps]) for run in group.runs if not run.diverged]
-    if not curves:
-        return None
-    steps = min(curves, key=lambda curve: curve[-1, 0])[:, 0]
-    seconds, losses = (np.array([np.interp(steps, c[:, 0], c[:, column]) for c in curves]) for column in (1, 2))
-    return steps if axis == "steps" else seconds.mean(0), losses
+class Curve(NamedTuple):
+    """A group's validations after step 0: the mean of its runs that did not diverge, and their range."""
+
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    arrival: float | None  # at the target
+
+    @property
+    def decided(self) -> float:
+        """The last position that is worth showing."""
+        return min(self.x[-1], 1.25 * (self.arrival or math.inf))
+
+    def at(self, x: float) -> float:
+        return float(np.interp(x, self.x, self.mean))
 
 
-def _loss_range(order: Sequence[tuple[Group, Mapping[str, Any]]], target: float | None) -> tuple[float, float] | None:
-    """From the lowest loss up to where the leader is at 60% of its way, or further if that shows another's end."""
-    bands = [band for group, _ in order if (band := _band(group, "steps"))]
-    if not bands:
-        return None
-    steps, losses = bands[0]
-    arrival = (order[0][1]["steps_to_target"] or {"mean": steps[-1]})["mean"]
-    goal = losses[:, -1].mean() if target is None else target
-    low = min(goal, *(band.min() for _, band in bands))
-    high = max(goal, np.interp(0.6 * arrival, steps, losses.mean(0)), losses[:, -1].max())
-    ends = [band[:, -1].max() for _, band in bands]
-    high = max(high, *(end for end in ends if len(steps) == 1 or end < 3 * high - 2 * low))
+def _curve(group: Group, row: Mapping[str, Any], axis: Axis) -> Curve:
+    runs = [np.array([point for point in run.curve if point.steps]).T for run in group.runs if not run.diverged]
+    if runs and group.shorter and not group.shorter.diverged:  # fitted: from the end of one schedule to the other's
+        runs = [np.array([a.curve[-1], b.curve[-1]]).T for a, b in zip(group.shorter.runs, group.runs, strict=True)]
+    if not runs:
+        return Curve(*np.empty((4, 0)), None)
+    steps, column = min((run[0] for run in runs), key=max), Point._fields.index(axis)
+    x, mean = (np.mean([np.interp(steps, run[0], run[i]) for run in runs], axis=0) for i in (column, 2))
+    each = np.array([mean, *(np.interp(x, run[column], run[2]) for run in runs)])  # each on its own clock
+    return Curve(x, mean, each.min(0), each.max(0), (row[f"{axis}_to_target"] or {}).get("mean"))
+
+
+def _loss_range(curves: Sequence[Curve], target: float | None) -> tuple[float, float]:
+    """From just past the finish up to where the leader is at 60% of its way, or further if that shows a miss."""
+    if not (curves := [curve for curve in curves if len(curve.x)]):
+        return 0, 2 * (target or 1)
+    leader = curves[0]
+    goal = target or leader.mean[-1]
+    low = min(goal, *(np.interp(curve.decided, curve.x, curve.low) for curve in curves))
+    high = max(goal, leader.at(0.6 * (leader.arrival or leader.x[-1])), leader.high[-1])
+    high = max(high, *(c.high[-1] for c in curves if len(leader.x) == 1 or c.high[-1] <= 3 * high - 2 * low))
     margin = 0.12 * (high - low) or 0.01
     return low - margin, high + margin
 
 
-def _panel(
-    axes: Axes, order: Sequence[tuple[Group, Mapping[str, Any]]], target: float | None, axis: Axis
-) -> list[Line2D]:
-    lines, extent, limits = [], [], _loss_range(order, target)
-    for place, (group, row) in enumerate(order):
-        look: Any = {"color": colormaps["tab10"](place), "zorder": 3 + len(order) - place}
-        x, losses = _band(group, axis) or (np.empty(0), np.empty((1, 0)))
-        mean, dashes = losses.mean(0), "--" if row["not_ranked"] else "-"
-        lines += axes.plot(x, mean, dashes, lw=1.8 if place else 3, marker="s" if len(x) == 1 else "", **look)
-        axes.fill_between(x, losses.min(0), losses.max(0), color=look["color"], alpha=0.2, lw=0)
-        if len(x) == 1:  # validated only at the end
-            axes.vlines(x, losses.min(), losses.max(), **look)
-        if limits and len(x) and mean[-1] <= limits[1]:
-            extent += [np.interp(-limits[1], -np.minimum.accumulate(mean), x), x[-1]]  # from where it enters the view
-        if time := row[f"{axis}_to_target"]:
-            extent.append(time["mean"])
-            axes.plot(time["mean"], target, "o", ms=8 if place else 11, mec="white", **look)
-            if limits:
-                axes.vlines(time["mean"], limits[0], target or 0, linestyles=":", **look)
-    if target is not None:
+def _panel(axes: Axes, curves: Sequence[Curve], ranked: Sequence[bool], target: float | None) -> list[Line2D]:
+    lines, extent, (bottom, top) = [], [], axes.get_ylim()
+    for place, curve in enumerate(curves):
+        x, mean, low, high, arrival = curve
+        look: Any = {"color": colormaps["tab10"](place), "zorder": 3 + len(curves) - place}
+        lone = len(x) == 1  # validated only at the end
+        lines += axes.plot(x, mean, ("s" * lone) + ("-" if ranked[place] else "--"), lw=1.8 if place else 3, **look)
+        axes.fill_between(x, low, high, color=look["color"], alpha=0.2, lw=8 * lone)
+        if len(x) and mean[-1] <= top:
+            extent += [np.interp(-top, -np.minimum.accumulate(mean), x), curve.decided]  # from entering the view
+        if arrival and target:
+            extent.append(arrival)
+            axes.plot(arrival, target, "o", ms=8 if place else 11, mec="white", **look)
+            axes.vlines(arrival, bottom, target, linestyles=":", **look)
+    if target:
         axes.axhline(target, color="0.2", lw=1, ls="--")
         axes.text(0.01, target, f"target {target:g}", transform=axes.get_yaxis_transform(), va="bottom", color="0.2")
     if extent:
-        margin = 0.05 * ((max(extent) - min(extent)) or max(extent))
+        margin = max(0.05 * (max(extent) - min(extent)), 0.03 * max(extent))
         axes.set_xlim(min(extent) - margin, max(extent) + margin)
     axes.grid(alpha=0.2)
     return lines

@@ -15,12 +15,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
 from ..interrupts import Interrupts
 from ..run_folder import SUMMARY, read_summary, source_files
+from .comparison import seconds_text
 from .groups import Group
 from .runs import Run, read_folder
 from .tables import plain
@@ -75,13 +77,15 @@ class Runner:
         earlier = has_ended(folder)
         if not earlier:
             group = entry.settings.get("wandb.group") or self.folder.resolve().name
-            self.launch({**entry.settings, "seed": seed, "wandb.group": group}, folder)
+            try:
+                self.launch({**entry.settings, "seed": seed, "wandb.group": group}, folder)
+            finally:
+                if has_ended(folder) and not self.keep_checkpoints:
+                    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
             if not has_ended(folder):
                 raise RunFailed(f"the run in {folder} failed, as shown above; the same command goes on from there")
-            if not self.keep_checkpoints:
-                shutil.rmtree(folder / "checkpoints", ignore_errors=True)
         run = read_folder(folder)
-        result = "diverged" if run.diverged else f"loss {run.loss:.4f} in {run.curve[-1].seconds:.1f} s"
+        result = "diverged" if run.diverged else f"loss {run.loss:.4f} in {seconds_text(run.curve[-1].seconds)}"
         steps = entry.settings["train.steps"]
         tell(f"  {entry.name}, seed {seed}, {steps} steps: {result}{' (run earlier)' if earlier else ''}")
         return run
@@ -112,21 +116,29 @@ def frozen_source(root: Path) -> Iterator[Path]:
         yield copy
 
 
-def trainer_command(source: Path, ranks: int) -> list[str]:
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-    return [sys.executable, *(torchrun if ranks > 1 else []), str(source / "train_gpt.py")]
-
-
 def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder: Path) -> None:
     """Train in a new process. Ctrl-C or SIGTERM lets it save, and then raises KeyboardInterrupt."""
     config = source / "next_run.yaml"
     config.write_text(json.dumps({**settings, "run.dir": str(folder)}, ensure_ascii=False), encoding="utf-8")
-    command = [*trainer_command(source, ranks), str(config)]
-    with Interrupts() as interrupts, subprocess.Popen(command, stdout=subprocess.DEVNULL) as trainer:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    with (
+        # torchrun answers every interrupt and divergence with a traceback, so its errors wait for a real failure.
+        tempfile.TemporaryFile("w+", errors="replace") as held,
+        Interrupts() as interrupts,
+        subprocess.Popen(
+            [sys.executable, *torchrun, source / "train_gpt.py", config],
+            stdout=subprocess.DEVNULL,
+            stderr=held if torchrun else None,
+            preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_IGN),  # or Ctrl-C breaks into its imports
+        ) as trainer,
+    ):
         while trainer.poll() is None and not interrupts.received:
             with suppress(subprocess.TimeoutExpired):
-                trainer.wait(1)
+                trainer.wait(0.2)
         if interrupts.received:
-            trainer.send_signal(signal.SIGTERM)  # a terminal has told it already; `kill` has not
-    if interrupts.received:
-        raise KeyboardInterrupt
+            trainer.terminate()
+            trainer.wait()
+            raise KeyboardInterrupt
+        if not has_ended(folder):
+            held.seek(0)
+            sys.stderr.write(held.read())

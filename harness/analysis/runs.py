@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +49,7 @@ class Run:
     path: Path
     curve: list[Point]
     diverged: bool = False
-    seed: int | str = 0  # a peer's log names none, so each gets a text of its own
+    seed: int = 0  # a peer's log names none, so a hash of its curve stands in
     target: float | None = None
     validation: str | None = None  # names the validation tokens
     hardware: str | None = None
@@ -82,11 +83,12 @@ def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
         if not (found := list(_candidates(given))):
             problems.append(f"{given} holds no run folder and no .txt or .log file")
         for path in found:
+            if (real := os.path.realpath(path)) in seen:
+                continue
+            seen.add(real)
             try:
                 for run in [read_folder(path)] if path.is_dir() else _read_log(path):
-                    if (identity := (tuple(run.curve), run.peer or (run.seed, str(run.settings)))) not in seen:
-                        seen.add(identity)  # a copy of a run is no new evidence
-                        runs.append(run)
+                    runs.append(run)  # one by one, as a log's last trial may be cut short
             except UsageError as error:
                 problems.append(str(error))
             except OSError as error:
@@ -171,7 +173,7 @@ def _read_log(path: Path) -> Iterator[Run]:
         raise UsageError(f"{path} {what}")
     try:
         points = [_point(line) for line in lines]
-    except (ValueError, KeyError):
+    except ValueError:
         raise UsageError(f"{path} is damaged: a validation loss in it is not a number") from None
 
     hardware = None
@@ -190,11 +192,11 @@ def _read_log(path: Path) -> Iterator[Run]:
             raise UsageError(f"{path} is cut short, at step {curve[-1].steps} of {steps}")
         if not diverged and not _is_sound(curve):
             raise UsageError(f"{path} is damaged: its clock does not run")
-        settings = {"(source)": source, "(steps)": steps}
-        yield Run(path, finite, diverged, f"{path}#{start}", FINEWEB_TARGET, FINEWEB, hardware, settings, peer=True)
+        seed, settings = hash(tuple(finite)), {"(source)": source, "(steps)": steps}
+        yield Run(path, finite, diverged, seed, FINEWEB_TARGET, FINEWEB, hardware, settings, peer=True)
 
 
 def _point(line: re.Match[str]) -> Point:
     losses = dict(word.partition(":")[::2] for word in line["losses"].split())
-    loss = float(losses.get("val_ema_loss", losses["val_loss"]))  # an entry that averages weights is scored on those
+    loss = float(losses.get("val_ema_loss") or losses["val_loss"])  # an entry that averages weights is scored on those
     return Point(int(line["step"]), float(line["time"]) / (1000 if line["unit"] == "ms" else 1), loss)

@@ -66,8 +66,9 @@ def _track_3(group: Mapping[str, Any]) -> list[str]:
 
 def _to_target(group: Mapping[str, Any]) -> list[str]:
     cells = [group["name"]]
-    for time, digits in (group["steps_to_target"], 0), (group["seconds_to_target"], 1):
+    for time in group["steps_to_target"], group["seconds_to_target"]:
         if time:
+            digits = 0 if time is group["steps_to_target"] else 1 if time["mean"] >= 10 else 2
             cells.append(_ranged(time["mean"], time["interval"], digits))
         else:
             cells.append("diverged" if group["diverged"] else "missed")

@@ -1,0 +1,220 @@
+"""`race` and `sweep`: on a simulated trainer, and once each on the real one."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import running
+from hypothesis import given
+from hypothesis import strategies as st
+from simulated import SLOPE, Trainer
+
+from gpt_speedrun import scripts
+from gpt_speedrun.configs.schema import MISTAKES, load
+from gpt_speedrun.harness.analysis import plot, runner
+from gpt_speedrun.harness.analysis.alternatives import read_words
+from gpt_speedrun.harness.analysis.comparison import compare
+from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
+from gpt_speedrun.harness.analysis.runner import Entry, Runner
+from gpt_speedrun.harness.commands import dispatch
+
+SMALL = ["smoke", "train.steps=100", "train.target_loss=3.05", "data.val_tokens=64"]
+LR = "optim.hidden.muon.lr"
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "train.txt").write_text("the quick brown fox\n" * 500)
+    (folder / "val.txt").write_text("the slow red dog\n" * 50)
+    return [f"data.source={folder / 'train.txt'}", f"data.val_source={folder / 'val.txt'}"]
+
+
+@pytest.fixture
+def ask(tmp_path, monkeypatch, capsys, text):
+    """Run a command in this process, in an empty folder, on a simulated trainer."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plot, "draw", lambda *arguments: None)
+
+    def ask(trainer, command, *words, data=text):
+        monkeypatch.setattr(runner, "launch_trainer", lambda source, ranks, *run: trainer(*run))
+        dispatch(scripts, "speedrun", None, [command, *words, *data, "--ranks=1"])
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in words else printed
+
+    return ask
+
+
+def by_optimizer(settings):
+    return {"muon": -0.1, "soap": 0.0, "adamw": 0.3, "shampoo": None}[settings["optim.hidden.use"]]
+
+
+def test_a_race_interleaves_shared_seeds_and_names_the_winner(ask):
+    trainer = Trainer(by_optimizer)
+    result = ask(trainer, "race", *SMALL, "optim.hidden.use=soap,muon,adamw", "--seeds=3", "--first-seed=7", "--json")
+    order = " ".join(f"{run['optim.hidden.use']}{run['seed']}" for run in trainer.launched)
+    assert order == "soap7 muon7 adamw7 muon8 adamw8 soap8 adamw9 soap9 muon9"
+    assert result["winner"] == "muon" and [row["met"] for row in result["groups"]] == [3, 3, 0]
+    assert {run["wandb.group"] for run in trainer.launched} == {Path(result["folder"]).name}
+    assert json.loads(Path(result["folder"], "race.json").read_text()) == result
+    assert not list(Path().rglob("checkpoints"))
+
+
+def test_a_config_can_race_itself_and_keep_its_checkpoints(ask):
+    result = ask(Trainer(), "race", "smoke", *SMALL, "--seeds=2", "--keep-checkpoints", "--json")
+    assert [row["name"] for row in result["groups"]] == ["smoke", "smoke #2"]
+    assert len(list(Path().rglob("checkpoints"))) == 4
+
+
+@pytest.mark.parametrize("out", [[], ["--out=here"]])
+def test_a_race_goes_on_where_it_stopped_but_never_with_stale_runs(ask, monkeypatch, out):
+    def launches(*more, **options):
+        trainer = Trainer(**options)
+        ask(trainer, "race", "my.yaml", *SMALL[1:], "model.layers=2,3", "--seeds=2", *out, *more, data=[])
+        return len(trainer.launched)
+
+    config = "extends: smoke\ndata:\n  source: train.txt\n  val_source: val.txt\n"
+    for name, content in {"my.yaml": config, "train.txt": "abc " * 999, "val.txt": "de " * 99}.items():
+        Path(name).write_text(content)
+    with pytest.raises(KeyboardInterrupt):
+        launches(stop_at=3)
+    assert len(list(Path().rglob("checkpoints"))) == 1  # of the run to resume
+    assert (launches(), launches("--seeds=3")) == (1, 2)
+    Path("my.yaml").write_text(f"{config}model:\n  width: 128\n")
+    assert launches() == 4
+    Path("train.txt").write_text("abd " * 999)
+    assert launches() == 4
+    files = runner.source_files
+    monkeypatch.setattr(runner, "source_files", lambda root: files(root)[:-1])  # other code
+    assert launches() == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("race optim.hidden.use=muon,sope", "sope"),
+        ("race train.seq_len=64,100", "cannot be split"),
+        ("race train.target_loss=3,4", "one target"),
+        ("race data.val_offset=0,64", "different tokens"),
+        ("race seed=1,2", "--seeds"),
+        ("race run.dir=x", "--out"),
+        ("race model.layers=2,", "empty alternative"),
+        ("race model.layers=2 model.layers=3", "twice"),
+        ("race model.layers=2:4", "`sweep` takes ranges"),
+        ("race --seeds=0", "--seeds"),
+        ("race --fit --seeds=1", "one seed"),
+        ("sweep model.layers=2", "nothing to search"),
+        ("sweep model.layers=4:2", "not a range"),
+        ("sweep model.layers=1.5:3", "whole number"),
+        (f"sweep {LR}=0:1:log", "above 0"),
+        ("sweep optim.hidden.use=muon optim.hidden.soap.lr=0.1,0.2", "no effect"),
+    ],
+)
+def test_mistakes_are_found_before_any_run(ask, words, cause):
+    trainer, (command, *rest) = Trainer(), words.split()
+    with pytest.raises(MISTAKES, match=cause):
+        ask(trainer, command, "smoke", "data.val_tokens=64", *rest)
+    assert not trainer.launched and not Path("logs").exists()
+
+
+@given(st.lists(st.lists(st.integers(0, 99), min_size=1, max_size=3), min_size=2, max_size=4))
+def test_commas_inside_lists_do_not_split_alternatives(lists):
+    words = read_words([f"a={','.join(map(str, lists))}", f"b={lists[0]}", "c=hf:owner/name"])
+    assert [json.loads(value) for value in words.choices["a"]] == lists and len(words.fixed) == 2
+
+
+def test_fit_finds_each_shortest_schedule_and_confirms_it_on_fresh_seeds(ask):
+    trainer = Trainer(by_optimizer)
+    result = ask(trainer, "race", *SMALL, "optim.hidden.use=adamw,muon,shampoo", "--fit", "--json")
+    for row, offset in zip(result["groups"], [0.3, -0.1], strict=False):
+        shortest = 100 * math.exp((offset - 0.05) / SLOPE)
+        assert shortest < row["steps"] < 1.1 * shortest and row["p_under_target"] < 0.025
+        assert row["steps_to_target"]["mean"] == pytest.approx(shortest, rel=0.02)
+    assert result["winner"] == "muon" and "shampoo: the search diverged" in result["notes"][-1]
+    searched = {path.name.rpartition("seed")[2] for path in Path().glob("logs/*/search/*/*")}
+    assert searched and not searched & {str(run["seed"]) for row in result["groups"] for run in row["runs"]}
+
+
+def entry(name):
+    return Entry(name, {"train.steps": 100, "train.val_every": 10})
+
+
+def test_fit_lengthens_a_schedule_that_fresh_seeds_reject(tmp_path):
+    lucky_search = Trainer(lambda settings: 0.0 if settings["seed"] > 100 else 0.05, noise=0.002)
+    (group,), (note,) = fitted_race(Runner(tmp_path, lucky_search), [entry("a")], 3.05, range(4))
+    assert [run.seed for run in group.runs] == [4, 5, 6, 7] and "is confirmed" in note
+    _, (note,) = fitted_race(Runner(tmp_path, Trainer()), [entry("b")], 0.5, range(2))
+    assert "never met the target" in note
+
+
+def test_the_noise_in_fitted_lengths_names_no_false_winner(tmp_path):
+    trainer, winners = Trainer(noise=0.02), 0
+    for race in range(40):
+        groups, _ = fitted_race(Runner(tmp_path, trainer), [entry(f"a{race}"), entry(f"b{race}")], 3.05, range(4))
+        winners += compare(groups, 3.05, tries=ATTEMPTS)["winner"] is not None
+    assert winners <= 3
+
+
+def bowl(settings):
+    """Best at a learning rate of 0.04."""
+    return None if settings[LR] > 0.5 else 0.1 * math.log(settings[LR] / 0.04) ** 2
+
+
+def test_a_grid_warns_at_its_edge_retests_and_writes_a_config(ask):
+    words = [*SMALL, "optim.hidden.use=muon", "--json"]
+    narrow = ask(Trainer(bowl), "sweep", *words, f"{LR}=0.005,0.01,0.04", "--seeds=0")
+    assert "high edge" in narrow["warnings"][0] and narrow["retest"] is None
+    trainer = Trainer(lambda settings: bowl(settings) if settings["seed"] == 0 else 0.2 * (settings[LR] != 0.04))
+    wide = ask(trainer, "sweep", *words, f"{LR}=0.005,0.01,0.04,0.1,1")
+    assert [run["seed"] for run in trainer.launched] == [0, 0, 1, 1, 2, 2, 3, 3]  # two new trials, then the retest
+    assert wide["best"] == {LR: "0.04"} and not wide["warnings"] and wide["trials"][-1]["failure"] == "diverged"
+    assert wide["retest"]["winner"] == "best" and load([wide["config"]]).optim.hidden.muon.lr == 0.04
+
+
+def test_a_winner_that_was_luck_is_not_confirmed(ask):
+    printed = ask(Trainer(), "sweep", *SMALL, "optim.clip=1,2,3")
+    assert "may be noise" in printed and "best.yaml" in printed
+
+
+def test_optuna_finds_the_best_value_and_retraces_its_steps(ask):
+    words = [*SMALL, "optim.hidden.use=muon", f"{LR}=0.001:2:log", "model.head_dim=4:8", "--seeds=0", "--json"]
+    words += ["--trials=24", "--by=seconds"]
+    with pytest.raises(KeyboardInterrupt):
+        ask(Trainer(bowl, stop_at=3), "sweep", *words)
+    trainer = Trainer(bowl)
+    result = ask(trainer, "sweep", *words)
+    failures = [trial["failure"] for trial in result["trials"]]
+    assert "invalid" in failures and len(trainer.launched) == len(failures) - failures.count("invalid") - 3
+    assert 0.025 < float(result["best"][LR]) < 0.065
+
+
+def test_a_real_race_survives_ctrl_c(tmp_path, text):
+    words = [*running.TINY, *text, "train.target_loss=5.5", "optim.hidden.use=muon,adamw", "--seeds=1", "--ranks=1"]
+    words[words.index("train.steps=12")] = "train.steps=100"
+    command = [sys.executable, "-m", "gpt_speedrun.scripts", "race", *words, "--out", str(tmp_path), "--json"]
+    environment = os.environ | running.ENVIRONMENT
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, process_group=0) as race:
+        while race.poll() is None and not any("train_loss" in f.read_text() for f in tmp_path.rglob("metrics.jsonl")):
+            time.sleep(0.02)
+        os.killpg(race.pid, signal.SIGINT)
+        said = race.stderr.read()
+    assert race.returncode == 130 and "The same command goes on" in said and "Traceback" not in said
+
+    result = json.loads(running.run(*command).stdout)
+    folders = [Path(row["runs"][0]["path"]) for row in result["groups"]]
+    assert [running.summary(folder)["routes"]["hidden"] for folder in folders] == ["muon", "adamw"]
+    assert "resuming from step" in (folders[0] / "log.txt").read_text().rpartition("=" * 100)[2]
+    assert (tmp_path / "race.png").exists() and not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_real_sweep(tmp_path, text):
+    words = [*running.TINY, *text, "optim.embedding.use=adamw", "optim.embedding.adamw.lr=1e38,0.1", "--seeds=0"]
+    result = json.loads(running.speedrun("sweep", *words, "--ranks=1", "--out", tmp_path, "--json").stdout)
+    assert [trial["failure"] for trial in result["trials"]] == [None, "diverged"]
+    assert load([result["config"]]).optim.embedding.adamw.lr == 0.1

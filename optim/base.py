@@ -28,6 +28,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # The numbers of dimensions that a parameter may have.
     dimensions: tuple[int, ...] = (2,)
+    takes_sparse = False
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         """Tensors, and counters as plain integers, so that reading one never waits for the device."""
@@ -59,7 +60,10 @@ class Optimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             for group in self.param_groups:
-                self.update(group, [param for param in group["params"] if param.grad is not None])
+                params = [param for param in group["params"] if param.grad is not None]
+                if not self.takes_sparse and any(param.grad.is_sparse for param in params):
+                    raise OptimError(f"{type(self).__name__} takes no sparse gradients: give that table to RowAdam")
+                self.update(group, params)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

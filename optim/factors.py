@@ -91,8 +91,11 @@ def eigen(factor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def power_step(factor: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """One step of orthogonal iteration. Returns the new basis, and which old column each new one comes from."""
+    """One step of orthogonal iteration: the new basis, NaN on failure, and the old column behind each new one."""
     image = product(normalized(factor), basis)
     order = (basis * image).sum(1).argsort(dim=1, descending=True, stable=True)
     image.add_(basis, alpha=8 * torch.finfo(factor.dtype).eps)  # a direction that no gradient has had stays put
-    return torch.linalg.qr(image.take_along_dim(order[:, None, :], 2)).Q, order
+    try:
+        return torch.linalg.qr(image.take_along_dim(order[:, None, :], 2))[0], order
+    except torch.linalg.LinAlgError:
+        return torch.full_like(basis, torch.nan), order

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import OPTIMIZERS
 from .config import OptimConfig, OptimError
-from .sharding import Ranks, RowShard, Shard, SparseShard, balance, wait
+from .sharding import Bundle, Ranks, RowShard, Shard, SparseShard, balance, wait
 from .stacked import matrix_shape
 
 # These need no row but its own to update a row, or else exchange what they need themselves.
@@ -27,12 +27,15 @@ class Route:
         self.name: str = getattr(config, role).use
         self.settings = config.arguments(role)
         self.shards = self._shard(params)
+        self.carriers = [Bundle(self.shards)] if role == "vector" and ranks.size > 1 else self.shards
         self.reset()
 
     def _shard(self, params: Mapping[str, Tensor]) -> list[Shard]:
         if self.role in ("head", "embedding", "ngram") and self.name in ROW_WISE:
             kind = SparseShard if self.name == "row_adam" else RowShard
             return [kind(name, param, self.ranks) for name, param in params.items()]
+        if self.role == "vector":  # on the last rank, which `balance` fills last
+            return [Shard(name, param, self.ranks, self.ranks.size - 1) for name, param in params.items()]
         # The cost of a matrix optimizer goes as a matrix's size times its shorter side.
         owners = balance([param.numel() * min(matrix_shape(param)) for param in params.values()], self.ranks.size)
         return [Shard(name, params[name], self.ranks, owner) for name, owner in zip(params, owners, strict=True)]
@@ -53,10 +56,18 @@ class Route:
                 self.optimizer.state[shard.local] = self.optimizer.initial_state(shard.local, self.group)
 
     def start_reduce(self) -> list[dist.Work]:
-        return [transfer for shard in self.shards for transfer in shard.start_reduce()]
+        return [transfer for carrier in self.carriers for transfer in carrier.start_reduce()]
 
     def start_gather(self) -> list[dist.Work]:
-        return [transfer for shard in self.shards for transfer in shard.start_gather()]
+        return [transfer for carrier in self.carriers for transfer in carrier.start_gather()]
+
+    def finish(self) -> None:
+        for carrier in self.carriers:
+            carrier.finish()
+
+    def clear_gradients(self) -> None:
+        for shard in self.shards:
+            shard.param.grad = shard.local.grad = None
 
     def gradients(self) -> list[Tensor]:
         """The summed gradients of this rank's pieces."""

@@ -87,8 +87,13 @@ class Router:
                 route.optimizer.step()
                 gathers += route.start_gather()
         wait(gathers)
+        for route in self._dense + self._sparse:
+            route.finish()
+            if isinstance(route.optimizer, FactoredOptimizer):
+                count = torch.zeros((), dtype=torch.int64, device=self._device) + route.optimizer.failures
+                self._failures[route.role] = self._ranks.all_reduce(count)
         for route in self._all:
-            self._finish(route)
+            route.clear_gradients()
 
     def _schedule(self, step: int, steps: int, lr_scale: float) -> None:
         factor = lr_factor(self.config.schedule, step, steps) * lr_scale
@@ -115,15 +120,6 @@ class Router:
         for grad in grads:
             (grad._values() if grad.is_sparse else grad).mul_(scale)
 
-    def _finish(self, route: Route) -> None:
-        for shard in route.shards:
-            if route.settings["lr"]:
-                shard.finish()
-            shard.param.grad = None
-        if isinstance(route.optimizer, FactoredOptimizer):
-            count = torch.zeros((), dtype=torch.int64, device=self._device)
-            self._failures[route.role] = self._ranks.all_reduce(count + route.optimizer.failures)
-
     def notices(self) -> list[str]:
         """What has happened since the last call that belongs in the run's log. The counts cover all ranks."""
         lines = [
@@ -142,8 +138,7 @@ class Router:
         self._observed, self._failures = None, {}
         for route in self._all:
             route.reset()
-            for shard in route.shards:
-                shard.param.grad = None
+            route.clear_gradients()
 
     def state_dict(self) -> dict[str, Tensor]:
         """All state, keyed "<parameter name>/<state key>" and the same for any world size. Empty except on rank 0."""

@@ -19,6 +19,8 @@ class RowAdam(Optimizer):
     Gradients must be sparse, as from `nn.Embedding(..., sparse=True)`.
     """
 
+    takes_sparse = True
+
     def __init__(self, params: ParamsT, lr: float = 0.1, *, beta2: float = 0.8, eps: float = 1e-10) -> None:
         super().__init__(params, {"lr": lr, "beta2": beta2, "eps": eps})
 

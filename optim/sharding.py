@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .limits import OptimError
 from .row_adam import rows_of
 
 
@@ -78,12 +79,16 @@ class Shard:
         """Views of a weight, gradient or state tensor, by owner."""
         return {self.owner: whole}
 
+    def gradient(self) -> Tensor:
+        """This rank's share. A missing one counts as zero, since another rank may have one."""
+        grad = torch.zeros_like(self.param) if self.param.grad is None else self.param.grad
+        if grad.is_sparse:
+            raise OptimError(f"{self.name} has a sparse gradient, which only row_adam takes")
+        self.param.grad = grad.contiguous()
+        return self.param.grad
+
     def start_reduce(self) -> list[dist.Work]:
-        """A missing gradient counts as zero, since another rank may have one."""
-        if self.param.grad is None:
-            self.param.grad = torch.zeros_like(self.param)
-        self.param.grad = self.param.grad.contiguous()
-        grads = self.pieces(self.param.grad)
+        grads = self.pieces(self.gradient())
         self.local.grad = grads.get(self.ranks.rank)
         return self.ranks.sum_onto_owners(grads)
 
@@ -91,7 +96,7 @@ class Shard:
         return self.ranks.send_from_owners(self.weights)
 
     def finish(self) -> None:
-        self.param.grad = self.local.grad = None
+        """Called once the gather has arrived."""
 
 
 class RowShard(Shard):
@@ -143,4 +148,28 @@ class SparseShard(RowShard):
         if self.ranks.group is not None:
             self.param.detach().index_copy_(0, self.touched, self.packed)
             del self.touched, self.packed, self.parts, self.mine
-        super().finish()
+
+
+class Bundle:
+    """Small parameters of one owner. They travel as one tensor, since a transfer costs more than their bytes do."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self.shards, self.ranks, self.owner = shards, shards[0].ranks, shards[0].owner
+
+    def _pack(self, tensors: list[Tensor]) -> dict[int, Tensor]:
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        self.views = [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+        return {self.owner: flat}
+
+    def start_reduce(self) -> list[dist.Work]:
+        packed = self._pack([shard.gradient() for shard in self.shards])
+        for shard, view in zip(self.shards, self.views, strict=True):
+            shard.local.grad = view if shard.owned else None
+        return self.ranks.sum_onto_owners(packed)
+
+    def start_gather(self) -> list[dist.Work]:
+        return self.ranks.send_from_owners(self._pack([shard.local for shard in self.shards]))
+
+    def finish(self) -> None:
+        torch._foreach_copy_([shard.local for shard in self.shards], self.views)

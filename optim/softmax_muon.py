@@ -24,7 +24,7 @@ class SoftmaxMuon(Optimizer):
     D = B K^(−½) has DᵀHD = I for H = diag(P) − PPᵀ. So for an input of unit root mean square, a step changes the
     prediction by a KL divergence of about η²/2, whatever n and d are.
 
-    The products with n rows run in `dtype`, by default the precision of the state.
+    K is formed from operands in `dtype`, by default the precision of the state.
     With `process_group`, each rank holds the rows from its `first_row` on, and `observe` and `step` are collective.
     """
 
@@ -111,13 +111,12 @@ class SoftmaxMuon(Optimizer):
         momentum.lerp_(grad, 1 - group["momentum"])
         y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
         y.sub_(self._summed(y.sum(0)) / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
-        low = y.to(group["dtype"] or y.dtype)
         # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
-        # It is never rounded to half precision, which would bury its small eigenvalues.
+        # Neither K nor its root is ever rounded to half precision, which would bury K's small eigenvalues.
         slabs = math.gcd(len(y), 2 if y.is_cpu else 8)
-        k = self._summed(gram(low.reshape(slabs, len(y) // slabs, width), 1, y.dtype).sum(0, keepdim=True))
-        root = _damped_inverse_root(k, group["damping"], group["iterations"])
-        y.copy_(product(low[None], root.to(low.dtype))[0])  # D = C diag(P)^(−½) Y K^(−½)
+        k = gram(y.to(group["dtype"] or y.dtype).reshape(slabs, len(y) // slabs, width), 1, y.dtype)
+        root = _damped_inverse_root(self._summed(k.sum(0, keepdim=True)), group["damping"], group["iterations"])
+        y = product(y[None], root)[0]  # D = C diag(P)^(−½) Y K^(−½)
         scale *= lr / width**0.5
         if group["weight_decay"]:
             weight.mul_(1 - lr * group["weight_decay"])
@@ -130,8 +129,10 @@ class SoftmaxMuon(Optimizer):
 
 
 def _damped_inverse_root(k: Tensor, damping: float, iterations: int) -> Tensor:
-    # Rounding leaves a singular K with slightly negative eigenvalues, on which the iteration would diverge.
     diagonal = k.diagonal(dim1=1, dim2=2)
-    diagonal.add_(torch.maximum(damping * diagonal.mean(), 16 * torch.finfo(k.dtype).eps * k.norm()))
+    mean = diagonal.mean().clamp_min_(1e-30)
+    k /= mean
+    # Rounding leaves a singular K with slightly negative eigenvalues, on which the iteration would diverge.
+    diagonal += (16 * torch.finfo(k.dtype).eps * k.norm()).clamp_min_(max(damping, 1e-30))
     # On CUDA a program may have switched fp32 products to TF32, which is too coarse for this.
-    return inverse_root(k.double() if k.is_cuda else k, iterations)
+    return inverse_root(k.double() if k.is_cuda else k, iterations).to(k.dtype).mul_(mean.rsqrt_())

@@ -147,7 +147,7 @@ class Check:
     def tests(self) -> None:
         if not (files := sorted(ROOT.glob("tests/test_gpu_cuda_*.py"))):
             raise UsageError("the tests are only in a checkout; run ./speedrun check-gpu there")
-        self.python("tests", "pytest", "-v", *map(str, files))
+        self.python("tests", "pytest", "-v", *map(str, files), "tests/test_optim_products.py")
 
     def step(self) -> float:
         return self.time("track3", PEER)

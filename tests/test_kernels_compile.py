@@ -38,6 +38,7 @@ LAUNCHES = {
     "mlp": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), None, None),
     "mlp, bias": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), empty(3072), None),
     "mlp, backward": lambda: mlp_triton.launch(empty(16, 768), empty(768, 3072), None, empty(16, 3072)),
+    "fp32 mlp": lambda: mlp_triton.launch(empty(16, 768).float(), empty(3072, 768).float(), None, None),
 }
 
 

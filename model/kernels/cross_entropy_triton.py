@@ -52,4 +52,5 @@ exponentiate_.register_fake(lambda z, offsets, skip, cap: (offsets.new_empty(len
 
 def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
     z = z.contiguous()
-    return *exponentiate_(z, offsets.contiguous(), skip.contiguous(), cap), z
+    shifts, totals = exponentiate_(z, offsets.contiguous(), skip.contiguous(), cap)
+    return shifts, totals, z

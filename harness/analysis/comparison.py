@@ -36,7 +36,7 @@ def compare(
         target = targets[0] if targets else None
         if len(targets) > 1:
             notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
-    rows = [
+    rows: list[dict[str, Any]] = [
         _figures(group, target, alpha / tries) | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
         for group, own in zip(groups, differences(groups), strict=True)
     ]

@@ -38,7 +38,8 @@ def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figu
         figure.suptitle(title, fontsize=17, fontweight="bold")
         labels = [_label(row) for _, row in order]
         columns = min(len(labels), 130 // (max(map(len, labels)) + 10))
-        key, plots = figure.subfigures(2, height_ratios=[-(-len(labels) // columns) + 0.3, 15])
+        heights = [math.ceil(len(labels) / columns) + 0.3, 15]
+        key, plots = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
         by_seconds, by_steps = plots.subplots(1, 2, sharey=True, width_ratios=[3, 2])
         over_steps = [_curve(group, row, "steps") for group, row in order]
         by_seconds.set(xlabel="training seconds", ylabel="validation loss", ylim=_loss_range(over_steps, target))
@@ -110,7 +111,8 @@ def _curve(group: Group, row: Mapping[str, Any], axis: Axis) -> Curve:
     if runs and group.shorter and not group.shorter.diverged:  # fitted: from the end of one schedule to the other's
         runs = [np.array([a.curve[-1], b.curve[-1]]).T for a, b in zip(group.shorter.runs, group.runs, strict=True)]
     if not runs:
-        return Curve(*np.empty((4, 0)), None)
+        nothing = np.empty(0)
+        return Curve(nothing, nothing, nothing, nothing, None)
     steps, column = min((run[0] for run in runs), key=max), Point._fields.index(axis)
     x, mean = (np.mean([np.interp(steps, run[0], run[i]) for run in runs], axis=0) for i in (column, 2))
     each = np.array([mean, *(np.interp(x, run[column], run[2]) for run in runs)])  # each on its own clock

@@ -12,8 +12,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +24,7 @@ from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.data import Corpus, open_corpus
 from gpt_speedrun.harness import checkpoint, device, memory
 from gpt_speedrun.harness.clock import Clock
-from gpt_speedrun.harness.config import RunConfig
-from gpt_speedrun.harness.config_files import settings, to_yaml
+from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import one_line_exit
 from gpt_speedrun.harness.interrupts import Interrupts
 from gpt_speedrun.harness.plan import Plan, micro_batches, split
@@ -95,7 +92,7 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
         with record_function("data"):
             tokens = corpus.train_rows(rows.start, len(rows), config.seed)  # [rows, seq_len + 1]
             batch = device.send(tokens, ranks.device)
-            candidates = samplers[stage.candidates].draw(step) if stage.candidates else None
+            candidates = samplers[stage.candidates].draw(step, config.train.seq_len) if stage.candidates else None
             # Softmax Muon's P: what the model predicts, on average, is how often each token comes.
             router.observe(device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device))
         with record_function("forward"):
@@ -132,105 +129,101 @@ def warm_up(parts: Parts) -> None:
     parts.router.reset()
 
 
-def timed_loop(parts: Parts, record: NoRecord, folder: Path, done: int, seconds: float) -> tuple[str, int]:
+def save(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> None:
+    record.note(parts.router.notices())
+    record.summarise()  # the logs reach the disk first, so that they are never behind a checkpoint
+    state = checkpoint.Checkpoint(done, seconds, parts.model.state_dict(), parts.router.state_dict())
+    parts.ranks.on_first(lambda: checkpoint.save(path, state, parts.config.train.keep_checkpoints))
+
+
+def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> tuple[str, int]:
     """Train on from `done` steps and `seconds` on the clock. Returns how the run ended, and its exit status."""
-    config, ranks, plan, _, model, router, _ = parts
-    steps, save_every = config.train.steps, config.train.save_every
-    log_every = config.train.log_every or (1 if ranks.device.type == "cpu" else 10)
+    config, ranks, plan = parts.config.train, parts.ranks, parts.plan
+    log_every = config.log_every or (1 if ranks.device.type == "cpu" else 10)
 
     with Interrupts() as interrupts, device.short_collections():
         clock, last_save = Clock(ranks.synchronize, seconds), time.monotonic()
         samplers, losses = count_samplers(parts), []
-        for step in range(done, steps):
+        for step in range(done, config.steps):
             losses.append(train_step(parts, samplers, step))
             done = step + 1
 
-            late = save_every is None and time.monotonic() - last_save > SAVE_SECONDS
+            late = config.save_every is None and time.monotonic() - last_save > SAVE_SECONDS
             stop, overdue = ranks.max(interrupts.received, late)  # so that all ranks act on the same step
-            saving = bool(stop or overdue) or plan.due(done, save_every or 0)
+            saving = bool(stop or overdue) or plan.due(done, config.save_every or 0)
             if not (saving or plan.validates(done) or plan.due(done, log_every)):
                 continue  # without having waited for the device
 
             recent, losses = ranks.sum(torch.stack(losses)).tolist(), []
-            row: dict[str, Any] = {"step": done, "train_seconds": clock.read(), "tokens": plan.tokens(done)}
-            finite = [math.isfinite(loss) for loss in recent]
-            if not all(finite):
-                first = done - len(recent) + finite.index(False) + 1
-                record.log(row | {"step": first, "tokens": plan.tokens(first), "train_loss": None})
-                return "diverged", 1
-            row["train_loss"] = recent[-1]
-            if plan.validates(done) or saving:
+            row = {"step": done, "train_seconds": clock.read(), "tokens": plan.tokens(done), "train_loss": recent[-1]}
+            if plan.validates(done):
                 with clock.paused():
-                    if plan.validates(done):
-                        row["val_loss"] = validate(parts, step)
-                    sound = math.isfinite(row.get("val_loss", 0)) and (not saving or model.is_finite())
-                if not sound:
-                    record.log({key: row[key] for key in row if key != "val_loss"})
-                    return "diverged", 1
+                    row["val_loss"] = validate(parts, step)
+            broken = [at for at, loss in enumerate(recent, done - len(recent) + 1) if not math.isfinite(loss)]
+            if broken or not math.isfinite(row.get("val_loss", 0)) or (saving and not parts.model.is_finite()):
+                at = min(broken, default=done)
+                record.log({"step": at, "train_seconds": clock.read(), "tokens": plan.tokens(at), "train_loss": None})
+                return "diverged", 1
             record.log(row)
+
             if saving:
                 with clock.paused():
-                    record.note(router.notices())
-                    record.summarise()
-                    state = checkpoint.Checkpoint(done, row["train_seconds"], model.state_dict(), router.state_dict())
-                    ranks.on_first(partial(checkpoint.save, folder, state, config.train.keep_checkpoints))
-                    del state
-                    last_save = time.monotonic()
-            if stop and done < steps:
+                    save(parts, record, path, done, row["train_seconds"])
+                last_save = time.monotonic()
+            if stop and done < config.steps:
                 return "interrupted", 128 + stop
     return "finished", 0
 
 
-def claim(path: Path, config: Config, fingerprints: dict[str, str]) -> RunFolder:
+def claim(parts: Parts, path: Path) -> RunFolder:
     """Take the run folder, which must be new or hold this very run."""
     folder = RunFolder(path)
     if (path / CONFIG).exists():
-        folder.refuse_other_run(settings(load([str(path)])), settings(config))
-    folder.refuse_other_data(fingerprints)
+        folder.refuse_other_run(settings(load([str(path)])), settings(parts.config))
+    folder.refuse_other_data(facts(parts))
     return folder
+
+
+def facts(parts: Parts) -> dict[str, Any]:
+    """What a reader of the summary needs in order to compare this run with another."""
+    _, ranks, plan, corpus, model, router, _ = parts
+    return {
+        "world_size": ranks.size,
+        "routes": router.routes,
+        "parameters": sum(p.numel() for p in model.parameters()),
+        "precision": str(model.dtype).removeprefix("torch."),
+        "flops_per_token": plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates)),
+        "val_tokens": corpus.val_tokens,
+        "train_fingerprint": corpus.train_fingerprint,
+        "val_fingerprint": corpus.val_fingerprint,
+        "hardware": device.describe(ranks.device),
+        "versions": device.versions(),
+    }
 
 
 def train(config: Config) -> int:
     """Carry out the run that `config` describes, or what is left of it. Returns the process's exit status."""
     with set_up(config) as parts:
-        _, ranks, plan, corpus, model, router, _ = parts
-        fingerprints = {"train_fingerprint": corpus.train_fingerprint, "val_fingerprint": corpus.val_fingerprint}
+        ranks, model, router = parts.ranks, parts.model, parts.router
         path = ranks.share(Path(config.run.dir or new_folder_name()).expanduser())
-        folder = ranks.on_first(lambda: claim(path, config, fingerprints))
+        folder = ranks.on_first(lambda: claim(parts, path))
         previous = ranks.share(folder.previous if folder else None)
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
             return int(previous["status"] == "diverged")
         saved = ranks.share(ranks.on_first(lambda: checkpoint.read_latest(path, warn)))
+        done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
-        facts = {
-            "world_size": ranks.size,
-            "routes": router.routes,
-            "parameters": sum(p.numel() for p in model.parameters()),
-            "precision": str(model.dtype).removeprefix("torch."),
-            "flops_per_token": plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates)),
-            "val_tokens": corpus.val_tokens,
-            **fingerprints,
-            "hardware": device.describe(ranks.device),
-            "versions": device.versions(),
-        }
-        record = NoRecord()
-        if folder:
-            config_yaml, source = to_yaml(replace(config, run=RunConfig())), source_listing(Path(__file__).parent)
-            record = Record(
-                folder, config.train, config.wandb, settings(config), config_yaml, source, facts, saved and saved.step
-            )
-        record.note(
-            [f"{ranks.size} × {facts['hardware']['device']}, {facts['precision']}, into {path}", router.table()]
-        )
-        record.note(model.notices)
+        source, about = source_listing(Path(__file__).parent), facts(parts)
+        record = Record(folder, config, source, about, done) if folder else NoRecord()
+        machine = f"{ranks.size} × {about['hardware']['device']}, {about['precision']}"
+        record.note([f"{machine}, into {path}", router.table(), *model.notices])
 
         started = time.perf_counter()
         if config.train.warm_up:
             warm_up(parts)
         warm_up_seconds = round(time.perf_counter() - started, 2)
 
-        done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
         if saved:
             model.load_weights(saved.model)
             router.load_state_dict(saved.optim)

@@ -4,11 +4,13 @@ import hashlib
 import json
 import secrets
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from .cards import mfu
 from .clock import process_seconds
-from .config import TrainConfig, WandbConfig
+from .config import RunConfig
+from .config_files import settings, to_yaml
 from .progress import Progress, say
 from .run_folder import RunFolder
 from .summary import outcome, verdict
@@ -28,25 +30,16 @@ class NoRecord:
 
 
 class Record(NoRecord):
-    """Rank 0's record of a run that goes on from step `resumed`, or starts if that is None.
+    """Rank 0's record of a run that starts, or goes on after `done` steps.
 
-    `facts` go into the summary as they are. Until the run ends, its status there is `interrupted`, which is then
-    the truth if the process is killed.
+    `config` is the run's whole config, and `facts` go into the summary as they are. Until the run ends, its status
+    there is `interrupted`, which is then the truth if the process is killed.
     """
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        train: TrainConfig,
-        wandb: WandbConfig,
-        settings: Mapping[str, Any],
-        config_yaml: str,
-        source: str,
-        facts: Mapping[str, Any],
-        resumed: int | None,
-    ) -> None:
+    def __init__(self, folder: RunFolder, config: Any, source: str, facts: Mapping[str, Any], done: int) -> None:
         previous = folder.previous or {}
-        self.folder, self.train = folder, train
+        self.folder, self.train = folder, config.train
+        config_yaml = to_yaml(replace(config, run=RunConfig()))  # training from it repeats the run in a new folder
         self.facts = {"id": previous.get("id", secrets.token_hex(8)), **facts}
         self.facts["code_fingerprint"] = hashlib.sha256(source.encode()).hexdigest()[:16]
         self.earlier_seconds = previous.get("wall_seconds", 0.0)
@@ -55,9 +48,9 @@ class Record(NoRecord):
         if not previous:
             self.summarise()  # first, because the summary is what marks the folder as a run's
         rule = "=" * 100
-        self.rows = folder.begin(config_yaml, f"{source}{rule}\n{config_yaml}{json.dumps(facts)}\n{rule}\n", resumed)
-        self.tracker = Tracker(wandb, folder.path, self.facts["id"], settings, say)
-        self.progress = Progress(resumed or 0, train.steps)
+        self.rows = folder.begin(config_yaml, f"{source}{rule}\n{config_yaml}{json.dumps(facts)}\n{rule}\n", done)
+        self.tracker = Tracker(config.wandb, folder.path, self.facts["id"], settings(config), say)
+        self.progress = Progress(done, self.train.steps)
 
     def note(self, lines: Iterable[str]) -> None:
         """Show and log each of `lines` that is new."""

@@ -73,21 +73,23 @@ class RunFolder:
             if value != asked[key] and not key.startswith(FREE_KEYS):
                 raise UsageError(f"{self.path} holds a run with {key}={value}, not {asked[key]}; choose a new run.dir")
 
-    def refuse_other_data(self, fingerprints: Mapping[str, str]) -> None:
-        if self.previous and any(self.previous.get(key) != value for key, value in fingerprints.items()):
+    def refuse_other_data(self, facts: Mapping[str, Any]) -> None:
+        if self.previous and any(
+            self.previous.get(key) != facts[key] for key in ("train_fingerprint", "val_fingerprint")
+        ):
             raise UsageError(f"the data has changed since {self.path} began; restore it, or choose a new run.dir")
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.path / SUMMARY, json.dumps({"format": FORMAT, **summary}, indent=2, allow_nan=False) + "\n")
 
-    def begin(self, config_yaml: str, header: str, step: int | None) -> list[dict[str, Any]]:
-        """Open the logs, dropping what they hold past `step` (all, if None). Returns the metrics that remain."""
+    def begin(self, config_yaml: str, header: str, step: int) -> list[dict[str, Any]]:
+        """Open the logs, dropping what they hold past `step` (all, if that is 0). Returns the metrics that remain."""
         if not (self.path / CONFIG).exists():
             write_text(self.path / CONFIG, config_yaml)
         for leftover in [*self.path.glob("checkpoints/.tmp*"), *self.path.glob("checkpoints/*.partial")]:
             leftover.unlink()  # of a save that was killed
         rows, log = [], ""
-        if step is not None:
+        if step:
             rows = [row for row in read_metrics(self.path) if row["step"] <= step]
             lines = whole_lines(self.path / LOG)
             log = "".join(f"{line}\n" for line in lines if not (at := STEP_LINE.match(line)) or int(at[1]) <= step)
@@ -100,7 +102,6 @@ class RunFolder:
         return rows
 
     def sync(self) -> None:
-        """Put the logs on disk, so that they are never behind a checkpoint."""
         for name in (METRICS, LOG):
             sync(self.path / name)
 

@@ -66,8 +66,12 @@ def block_mask(documents: Tensor, window: Tensor) -> Mask:
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, visibility(documents, window))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
-    """Attention over [rows, heads, time, head_dim] tensors."""
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, span: int = 0) -> Tensor:
+    """Attention over [rows, heads, time, head_dim] tensors. With no mask, each `span` tokens attend on their own."""
+    if mask is None and 0 < span < q.size(2):
+        rows, heads, time, size = q.shape
+        q, k, v = (F.pad(t, (0, 0, 0, -time % span)).reshape(rows, -1, span, size) for t in (q, k, v))
+        return attend(q, k, v, None, scale).reshape(rows, heads, -1, size)[:, :, :time]
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, scale=scale)
     time = k.size(2)

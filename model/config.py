@@ -19,6 +19,8 @@ class ModelConfig:
     width: int = 128
     # Channels of each attention head. A model narrower than this has one head.
     head_dim: int = 64
+    # Channels of all heads together, as a multiple of the width, rounded down to whole heads.
+    attention_ratio: float = 1.0
     # Hidden channels of the MLP, as a multiple of the width.
     mlp_ratio: int = 2
     # Rotate half of each head's channels by position, or add a learned table of positions to the input.
@@ -27,7 +29,11 @@ class ModelConfig:
     qk_norm: bool = True
     # Multiplies the attention scores. null is 1/√head_dim.
     attention_scale: float | None = None
-    # Keep attention inside each document.
+    # Take the half of each key that rotary leaves alone from the token before, so that one layer can copy.
+    key_offset: bool = False
+    # Cut each row into stretches of this many tokens, and keep attention inside each; 0 is off.
+    attention_span: int = 0
+    # Keep attention and recall inside each document.
     document_mask: bool = False
     # The MLP's nonlinearity: ReLU² or GELU.
     activation: Literal["relu2", "gelu"] = "relu2"
@@ -50,6 +56,10 @@ class ModelConfig:
     ngrams: int = 3
     # Rows of each n-gram table.
     ngram_rows: int = 131072
+    # For each n up to this, show the model what followed the last n tokens earlier in the row; 0 is off.
+    recall: int = 0
+    # Show the model the sum of the row's tokens so far.
+    topic: bool = False
     # Logits z become c·z/√(z² + c²) for this c; 0 is off.
     softcap: float = 15.0
     # Triton kernels, their PyTorch twins, or (auto) the kernels on a GPU that runs them correctly.
@@ -58,21 +68,27 @@ class ModelConfig:
     fp8_head: bool = False
 
     @property
+    def head_size(self) -> int:
+        return min(self.width, self.head_dim)
+
+    @property
     def heads(self) -> int:
-        return max(1, self.width // self.head_dim)
+        return max(1, int(self.attention_ratio * self.width) // self.head_size)
+
+    @property
+    def attention_width(self) -> int:
+        return self.heads * self.head_size
 
     def check(self) -> None:
-        for key in ("layers", "width", "head_dim", "mlp_ratio", "ngram_rows", "value_embeddings", "ngrams"):
-            value, least = getattr(self, key), 0 if key in ("value_embeddings", "ngrams") else 1
+        optional = ("value_embeddings", "ngrams", "recall", "attention_span")
+        for key in ("layers", "width", "head_dim", "mlp_ratio", "ngram_rows", *optional):
+            value, least = getattr(self, key), 0 if key in optional else 1
             if value < least:
                 raise ModelError(
                     f"model.{key} is {value}; it must be at least {least}, such as {getattr(type(self), key)}"
                 )
-        if self.width > self.head_dim and self.width % self.head_dim:
-            raise ModelError(
-                f"model.width={self.width} is not a multiple of model.head_dim={self.head_dim}; "
-                f"model.width={self.heads * self.head_dim} would work"
-            )
+        if self.attention_ratio <= 0:
+            raise ModelError(f"model.attention_ratio is {self.attention_ratio}; it must be positive, such as 1")
         key, size = ("width", self.width) if self.width < self.head_dim else ("head_dim", self.head_dim)
         if self.positions == "rotary" and size % 4:
             raise ModelError(

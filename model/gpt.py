@@ -1,88 +1,33 @@
 """The GPT. Weights are fp32; activations and matrix products use `dtype`."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import KVCache, Mask, attend, dense_mask
+from .attention import KVCache, Mask, dense_mask
 from .config import ModelConfig, ModelError
+from .hints import Hint, Hints, directions, successors, topics
 from .kernels.choice import Kernels, choose
 from .kernels.cross_entropy import exponentiate, softcap
-from .kernels.rotary import rms, rotary_angles, rotate
-from .loss import head_loss
+from .kernels.rotary import rotary_angles
+from .layers import Block, Linear, Norm
+from .loss import chunk_loss, head_loss
 from .sampler import Candidates
 
 VOCAB_MULTIPLE = 64  # tables and the head are padded to this, for aligned matrix products
 HASH_MULTIPLIER, HASH_MODULUS = 1_000_003, 2**31 - 1
 
 
-class Norm(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.centred = config.norm == "layer"
-        self.gain = None if config.norm == "rms" else nn.Parameter(torch.empty(config.width))
+class Rows(NamedTuple):
+    """What is looked up for each position: [rows, time, width] from each table."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = F.layer_norm(x, x.shape[-1:]) if self.centred else rms(x)
-        return x if self.gain is None else x * self.gain.to(x.dtype)
-
-
-class Linear(nn.Module):
-    """A weight of shape [outputs, inputs], or [k, outputs, inputs] for k layers that read the same input."""
-
-    def __init__(self, *shape: int, bias: bool) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(shape))
-        self.bias = nn.Parameter(torch.empty(self.weight.numel() // shape[-1])) if bias else None
-
-    def cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        return self.weight.flatten(0, -2).to(dtype), None if self.bias is None else self.bias.to(dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, *self.cast(x.dtype))
-
-
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config, self.kernels, width = config, Kernels(), config.width
-        self.attention_norm, self.mlp_norm = Norm(config), Norm(config)
-        self.qkv, self.out = Linear(3, width, width, bias=config.bias), Linear(width, width, bias=config.bias)
-        self.up = Linear(config.mlp_ratio * width, width, bias=config.bias)
-        self.down = Linear(width, config.mlp_ratio * width, bias=config.bias)
-        self.shortcut = nn.Parameter(torch.empty(2)) if config.shortcut else None
-        self.ngram_mix = nn.Parameter(torch.empty(())) if config.ngrams > 1 else None
-        self.value_mix = nn.Parameter(torch.empty(())) if config.value_embeddings else None
-
-    def forward(
-        self, x: Tensor, x0: Tensor, ngrams: Tensor, values: Tensor, angles: Tensor, mask: Mask, cache: KVCache | None
-    ) -> Tensor:
-        config = self.config
-        if self.shortcut is not None:
-            x = self.shortcut[0] * x + self.shortcut[1] * x0
-        if self.ngram_mix is not None:
-            x = x + self.ngram_mix * ngrams
-
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, config.heads, -1)).unbind(2)
-        if config.positions == "rotary":
-            turn = self.kernels.norm_rotate if config.qk_norm else rotate
-            q, k = turn(q, angles), turn(k, angles)
-        elif config.qk_norm:
-            q, k = rms(q), rms(k)
-        if self.value_mix is not None:
-            v = v + self.value_mix * values.view_as(v)
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # [rows, heads, time, head_dim]
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        y = attend(q, k, v, mask, config.attention_scale or q.size(-1) ** -0.5)
-        x = x + self.out(y.transpose(1, 2).flatten(2))
-
-        if config.activation == "gelu":
-            return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
-        return x + self.kernels.relu2_mlp(self.mlp_norm(x), *self.up.cast(x.dtype), *self.down.cast(x.dtype))
+    inputs: list[Tensor]
+    ngrams: list[Tensor]
+    values: list[Tensor]
+    hints: list[tuple[Tensor, Tensor]]  # vectors, and the one that each position reads
 
 
 class GPT(nn.Module):
@@ -102,21 +47,22 @@ class GPT(nn.Module):
         self.config, self.vocab_size, self.context, self.dtype, self.sparse = config, vocab_size, context, dtype, sparse
         rows = vocab_size + -vocab_size % VOCAB_MULTIPLE
 
-        def table(rows: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(rows, config.width))
+        def table(rows: int, width: int = config.width) -> nn.Parameter:
+            return nn.Parameter(torch.empty(rows, width))
 
         self.token = None if config.tie_head else table(rows)
         self.position = table(context) if config.positions == "learned" else None
-        self.values = nn.ParameterList(table(rows) for _ in range(config.value_embeddings))
+        self.values = nn.ParameterList(table(rows, config.attention_width) for _ in range(config.value_embeddings))
         self.ngrams = nn.ParameterList(table(config.ngram_rows) for _ in range(config.ngrams - 1))
+        self.hints = Hints(Hint(config.width) for _ in range(config.recall + config.topic))
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.ngram_mix = nn.Parameter(torch.empty(())) if config.ngrams > 1 else None
         self.skip_mix = nn.Parameter(torch.empty(config.layers // 2)) if config.skips and config.layers > 1 else None
         self.input_norm = Norm(config) if config.zero_init else nn.Identity()
         self.norm = Norm(config)
         self.head = Linear(rows, config.width, bias=config.bias)
-        self.register_buffer("angles", rotary_angles(context, config.width // config.heads), persistent=False)
-        self.kernels, self.notices = Kernels(), list[str]()
+        self.register_buffer("angles", rotary_angles(context, config.head_size), persistent=False)
+        self.kernels, self.chunk_loss, self.notices = Kernels(), chunk_loss, list[str]()
 
     def roles(self) -> dict[str, tuple[nn.Parameter, str]]:
         """Each parameter by name, with the role by which a router picks its optimizer."""
@@ -141,6 +87,8 @@ class GPT(nn.Module):
                 module.gain.fill_(1)
             if isinstance(module, GPT | Block) and module.ngram_mix is not None:
                 module.ngram_mix.fill_(0.1)
+            if isinstance(module, Hint):
+                module.mix.fill_(0.1)
             if isinstance(module, Block):
                 for linear in (module.qkv, module.up):
                     normal(linear.weight, (0.33 / self.config.width) ** 0.5 if zero_init else 0.02)
@@ -159,11 +107,8 @@ class GPT(nn.Module):
         if self.config.tie_head or not zero_init:
             normal(self.head.weight, 0.02)
 
-    def look_up(self, ids: Tensor, start: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """The input, n-gram and value tables' rows for positions from `start` on.
-
-        This stays outside the compiled graph, whose gradients would be as large as the tables.
-        """
+    def look_up(self, ids: Tensor, documents: Tensor, start: int) -> Rows:
+        """This stays outside the compiled graph, whose gradients would be as large as the tables."""
 
         def rows(table: Tensor, index: Tensor, role: str) -> Tensor:
             return F.embedding(index[:, start:], table, sparse=role in self.sparse)
@@ -171,25 +116,27 @@ class GPT(nn.Module):
         inputs = [rows(self.head.weight, ids, "head") if self.token is None else rows(self.token, ids, "embedding")]
         if self.position is not None:
             inputs.append(rows(self.position, torch.arange(ids.size(1), device=ids.device)[None], "embedding"))
-        ngrams, code = [], ids
-        for table in self.ngrams:  # an n-gram's code extends that of the (n-1)-gram which ends one token earlier
-            code = (F.pad(code + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS
-            ngrams.append(rows(table, code % len(table), "ngram"))
-        return inputs, ngrams, [rows(table, ids, "embedding") for table in self.values]
+        codes = [ids]  # an n-gram's code extends that of the (n-1)-gram which ends one token earlier
+        for _ in range(max(self.config.ngrams, self.config.recall) - 1):
+            codes.append((F.pad(codes[-1] + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS)
+        ngrams = [rows(table, codes[n] % len(table), "ngram") for n, table in enumerate(self.ngrams, 1)]
+        values = [rows(table, ids, "embedding") for table in self.values]
 
-    def trunk(
-        self,
-        inputs: list[Tensor],
-        ngram_rows: list[Tensor],
-        value_rows: list[Tensor],
-        angles: Tensor,
-        mask: Mask,
-        caches: list[KVCache] | None,
-    ) -> Tensor:
-        x = sum(inputs[1:], inputs[0])
-        x = x0 = self.input_norm(x).to(self.dtype)
-        ngrams = sum(ngram_rows[1:], ngram_rows[0]).to(self.dtype) if ngram_rows else x0
-        values = [rows.to(self.dtype) for rows in value_rows] or [x0]
+        head, hints = self.head.weight.detach(), []  # hints read the head, but do not train it
+        if self.config.recall:
+            keys = torch.stack(codes[: self.config.recall]) + documents.long() * HASH_MODULUS
+            hints += [(head, tokens[:, start:]) for tokens in successors(keys, ids)]
+        if self.config.topic:
+            sums, index = topics(ids, head)
+            hints.append((sums, index[:, start:]))
+        return Rows(inputs, ngrams, values, hints)
+
+    def trunk(self, rows: Rows, angles: Tensor, mask: Mask, caches: list[KVCache] | None) -> Tensor:
+        hinted = [directions(*source).to(self.dtype) for source in rows.hints]
+        x0 = self.input_norm(sum(rows.inputs[1:], rows.inputs[0]))
+        x, x0 = self.hints.show(x0, hinted).to(self.dtype), x0.to(self.dtype)
+        ngrams = sum(rows.ngrams[1:], rows.ngrams[0]).to(self.dtype) if rows.ngrams else x0
+        values = [table_rows.to(self.dtype) for table_rows in rows.values] or [x0]
         outputs: list[Tensor] = []
         for i, block in enumerate(self.blocks):
             if self.skip_mix is not None and (mirror := len(self.blocks) - 1 - i) < len(self.skip_mix):
@@ -198,27 +145,30 @@ class GPT(nn.Module):
             outputs.append(x)
         if self.ngram_mix is not None:
             x = x + self.ngram_mix * ngrams
-        return self.norm(x)
+        return self.hints.vote(self.norm(x), hinted).to(self.dtype)
 
-    def mask(self, ids: Tensor, window: int, start: int) -> Mask:
+    def mask(self, documents: Tensor, window: int, start: int) -> Mask:
         if not (self.config.document_mask or window or start):
             return None
-        # End-of-text is the last id, and opens a document.
-        opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
-        documents = opens.cumsum(1, dtype=torch.int32)
+        if span := self.config.attention_span:  # to attention, each stretch is one more document
+            documents = documents + torch.arange(documents.size(1), device=documents.device).int() // span
         # A tensor, so that one compiled graph serves every window.
-        reach = torch.full((), min(window or self.context, self.context), dtype=torch.int32, device=ids.device)
+        reach = torch.full((), min(window or self.context, self.context), dtype=torch.int32, device=documents.device)
         return dense_mask(documents, reach, start) if start else self.kernels.mask(documents, reach)
 
     def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
         """What the head reads, [rows, time, width], for the positions of `ids` that `caches` do not hold yet."""
         start = len(caches[0]) if caches else 0
-        angles = self.angles[:, start : ids.size(1)]
-        return self.trunk(*self.look_up(ids, start), angles, self.mask(ids, window, start), caches)
+        # End-of-text is the last id, and opens a document.
+        opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
+        documents, angles = opens.cumsum(1, dtype=torch.int32), self.angles[:, start : ids.size(1)]
+        return self.trunk(self.look_up(ids, documents, start), angles, self.mask(documents, window, start), caches)
 
     def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
-        return head_loss(x, weight, bias, targets.flatten(), self.vocab_size, cap, self.kernels, candidates)
+        return head_loss(
+            x, weight, bias, targets.flatten(), self.vocab_size, cap, self.kernels, candidates, self.chunk_loss
+        )
 
     def forward(self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None) -> Tensor:
         """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
@@ -242,7 +192,7 @@ class GPT(nn.Module):
         if compile:
             self.trunk = torch.compile(self.trunk, dynamic=False)  # type: ignore[method-assign]
             if self.kernels.exponentiate is exponentiate:
-                self.kernels = replace(self.kernels, exponentiate=torch.compile(exponentiate, dynamic=False))
+                self.chunk_loss = torch.compile(chunk_loss, dynamic=False)
         for block in self.modules():
             if isinstance(block, Block):
                 block.kernels = self.kernels
@@ -250,15 +200,16 @@ class GPT(nn.Module):
     def flops_per_token(self, window: int = 0, candidates: int = 0) -> float:
         """The matrix products of a forward and a backward pass. Attention counts only the keys that a query sees,
         and not at all under a document mask, where that depends on the text."""
-        config, reach = self.config, min(window or self.context, self.context)
-        keys = 0 if config.document_mask else reach * (1 - (reach - 1) / (2 * self.context))
-        block = (4 + 2 * config.mlp_ratio) * config.width + 2 * keys
-        return 6 * config.width * (config.layers * block + (candidates or self.vocab_size))
+        config, span = self.config, min(self.config.attention_span or self.context, self.context)
+        reach = min(window or span, span)
+        keys = 0 if config.document_mask else reach * (1 - (reach - 1) / (2 * span))
+        block = config.attention_width * (4 * config.width + 2 * keys) + 2 * config.mlp_ratio * config.width**2
+        return 6 * (config.layers * block + config.width * (candidates or self.vocab_size))
 
     def bytes_per_token(self) -> int:
         """A generous estimate of the activations that one token keeps for the backward pass."""
         config = self.config
-        tables = 2 + config.ngrams + config.value_embeddings
+        tables = 2 + config.ngrams + config.value_embeddings + len(self.hints)
         return config.width * (config.layers * (14 + 3 * config.mlp_ratio) * self.dtype.itemsize + 8 * tables + 32)
 
     def is_finite(self) -> bool:

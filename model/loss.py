@@ -1,5 +1,6 @@
 """The head and its cross-entropy as one operation, in chunks, so that the full logits are never stored."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .kernels.choice import Kernels
 from .kernels.cross_entropy import softcap
-from .kernels.fp8 import ALIGNMENT, projection
+from .kernels.fp8 import ALIGNMENT, Projection, projection
 from .sampler import Candidates
 
 # Logits in a chunk: enough to stay in a CPU's cache, or to fill a GPU.
@@ -21,84 +22,109 @@ def chunk_rows(columns: int, device: torch.device) -> int:
     return 2 ** ((GPU_CHUNK // columns).bit_length() - 1)  # a power of two fills whole tiles
 
 
+def chunk_loss(
+    x: Tensor,  # [..., tokens, width]; a sampled softmax has a leading axis of groups
+    targets: Tensor,  # [..., tokens]; -1 is not scored
+    skip: Tensor,  # [..., tokens]: where the target is among the rivals, or -1
+    rivals: Tensor,  # [..., columns, width]: the rows of `weight` that compete with each target
+    rival_offsets: Tensor,  # [..., columns]
+    weight: Tensor,
+    offsets: Tensor,
+    cap: float,
+    project: Projection,
+    exponentiate: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    differentiate: bool,
+) -> tuple[Tensor, ...]:
+    """The summed loss; then, if asked, its gradients in x, in the rivals and in the targets' rows of `weight`."""
+    scored, targets = targets >= 0, targets.clamp_min(0)
+    # A target need not be among the rivals, so its logit is a product of its own.
+    wide_x, target_rows = x.to(weight.dtype), F.embedding(targets, weight)
+    target_logits, target_slopes = softcap((wide_x * target_rows).sum(-1), cap)
+    target_logits = target_logits + offsets[targets]
+
+    shift, total, slopes = exponentiate(project(x), rival_offsets, skip, cap)
+    log_partition = torch.logaddexp(shift + total.log(), target_logits)
+    losses = log_partition - target_logits
+    if not differentiate:
+        return ((losses * scored).sum(),)
+    share = ((shift - log_partition).exp() * scored)[..., None]  # turns the slopes into ∂loss/∂logits
+    pull = (torch.expm1(-losses) * target_slopes * scored)[..., None]  # ∂loss/∂(the target's logit)
+    x_grad = ((slopes @ rivals) * share + target_rows * pull).to(x.dtype)
+    return (losses * scored).sum(), x_grad, (slopes.mT @ (wide_x * share).to(x.dtype)).to(weight.dtype), wide_x * pull
+
+
 class HeadLoss(torch.autograd.Function):
-    """Summed cross-entropy of cap(x·weightᵀ). The forward pass finds the gradients too, while each chunk is at hand."""
+    """Summed cross-entropy of cap(x·weightᵀ) + offsets. The forward pass finds the gradients too, chunk by chunk."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,  # [tokens, width]
-        weight: Tensor,  # [padded vocabulary, width]
-        targets: Tensor,  # [tokens]; -1 is not scored
-        offsets: Tensor,  # [padded vocabulary], added after the cap
-        ids: Tensor | None,  # the rows of `weight` that compete with each target, if not all
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        offsets: Tensor,
+        ids: Tensor | None,  # [groups, columns]: each group's rivals, if not the whole vocabulary
         cap: float,
         kernels: Kernels,
+        each_chunk: Callable[..., tuple[Tensor, ...]],
         differentiate: bool,
     ) -> Tensor:
-        scored, targets = targets >= 0, targets.clamp_min(0)
         if ids is None:
             rivals, rival_offsets, skip = weight.to(x.dtype), offsets, targets.int()
         else:
-            rivals, rival_offsets = weight.index_select(0, ids).to(x.dtype), offsets[ids]
-            columns = torch.full_like(offsets, -1, dtype=torch.int32)
-            columns[ids] = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-            skip = columns[targets]
-
-        # A target need not be a candidate, so its logit is a product of its own.
-        wide_x, target_rows = x.to(weight.dtype), weight.index_select(0, targets)
-        target_logits, target_slopes = softcap((wide_x * target_rows).sum(1), cap)
-        target_logits = target_logits + offsets[targets]
-
-        losses, x_grad, rival_grad = torch.empty_like(target_logits), torch.empty_like(x), None
+            rivals, rival_offsets = F.embedding(ids, weight).to(x.dtype), offsets[ids]
+            column = torch.arange(ids.size(1), dtype=torch.int32, device=ids.device).expand_as(ids)
+            skip = column.new_full((len(ids), len(weight)), -1).scatter_(1, ids, column).gather(1, targets.clamp_min(0))
         project = (kernels.projection if differentiate else projection)(rivals)  # validation is never in FP8
-        rows = chunk_rows(len(rivals), x.device)
-        for start in range(0, len(x), rows):
-            chunk = slice(start, start + rows)
-            shift, total, slopes = kernels.exponentiate(project(x[chunk]), rival_offsets, skip[chunk], cap)
-            log_partition = torch.logaddexp(shift + total.log(), target_logits[chunk])
-            losses[chunk] = log_partition - target_logits[chunk]
-            if differentiate:
-                share = ((shift - log_partition).exp() * scored[chunk])[:, None]
-                x_grad[chunk] = (slopes @ rivals) * share
-                part = slopes.T @ (wide_x[chunk] * share).to(x.dtype)
-                rival_grad = part.to(weight.dtype) if rival_grad is None else rival_grad.add_(part)
-            del slopes  # before the next chunk is made
+        shared = rivals, rival_offsets, weight, offsets, cap, project, kernels.exponentiate, differentiate
 
-        if rival_grad is not None:
-            pull = (torch.expm1(-losses) * target_slopes * scored)[:, None]  # ∂loss/∂(the target's raw logit)
-            weight_grad = rival_grad if ids is None else torch.zeros_like(weight).index_copy_(0, ids, rival_grad)
-            weight_grad.index_add_(0, targets, wide_x * pull)
-            ctx.save_for_backward(torch.addcmul(x_grad, target_rows, pull).to(x.dtype), weight_grad)
-        return (losses * scored).sum()
+        loss, x_grads = weight.new_zeros(()), []
+        weight_grad = torch.zeros_like(weight) if differentiate else None
+        rows = chunk_rows(rival_offsets.numel(), x.device)
+        for chunk in zip(x.split(rows, -2), targets.split(rows, -1), skip.split(rows, -1), strict=True):
+            part, *grads = each_chunk(*chunk, *shared)
+            loss += part
+            if weight_grad is not None:
+                x_grads.append(grads[0])
+                if ids is None:
+                    weight_grad += grads[1]
+                else:
+                    weight_grad.index_add_(0, ids.flatten(), grads[1].flatten(0, 1))
+                weight_grad.index_add_(0, chunk[1].clamp_min(0).flatten(), grads[2].flatten(0, -2))
+            del grads  # before the next chunk is made
+        if differentiate:
+            ctx.save_for_backward(torch.cat(x_grads, -2), weight_grad)
+        return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * grad, weight_grad * grad, *[None] * 6
+        return x_grad * grad, weight_grad * grad, *[None] * 7
 
 
 def head_loss(
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor,  # [tokens, width]
+    weight: Tensor,  # [padded vocabulary, width]
     bias: Tensor | None,
-    targets: Tensor,
+    targets: Tensor,  # [tokens]; -1 is not scored
     vocab_size: int,
     cap: float,
     kernels: Kernels,
     candidates: Candidates | None = None,
+    each_chunk: Callable[..., tuple[Tensor, ...]] = chunk_loss,  # or a compiled copy
 ) -> Tensor:
     """Cross-entropy summed over the targets. Rows of `weight` past `vocab_size` are padding and take no part.
 
-    With `candidates`, each target competes with those alone, and every logit is lowered by the log of its token's
-    chance of being one, so that the best predictor is still the true distribution.
+    With `candidates`, target i competes only with set i modulo their number, and every logit is lowered by the log of
+    its token's chance of being in a set, so that the best predictor is still the true distribution.
     """
     if bias is not None:  # one more input channel, always 1, padded to keep the products aligned
         x = F.pad(F.pad(x, (0, 1), value=1.0), (0, ALIGNMENT - 1))
         weight = F.pad(torch.cat([weight, bias[:, None]], dim=1), (0, ALIGNMENT - 1))
-    ids, offsets = (
-        (None, weight.new_zeros(vocab_size)) if candidates is None else (candidates.ids, -candidates.log_chance)
-    )
+    ids, offsets = None, weight.new_zeros(vocab_size)
+    if candidates is not None:
+        ids, offsets = candidates.ids, -candidates.log_chance
+        x, targets = (t.unflatten(0, (-1, len(ids))).transpose(0, 1).contiguous() for t in (x, targets))
     offsets = F.pad(offsets, (0, len(weight) - vocab_size), value=-torch.inf)
     differentiate = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return HeadLoss.apply(x, weight, targets, offsets, ids, cap, kernels, differentiate)
+    return HeadLoss.apply(x, weight, targets, offsets, ids, cap, kernels, each_chunk, differentiate)

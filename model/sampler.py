@@ -1,5 +1,6 @@
 """Candidates for a sampled softmax, which trains on a part of the vocabulary at each step."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,14 @@ from torch import Tensor
 
 # A token's chance of being a candidate grows as its count to this power.
 COUNT_POWER = 0.75
+# Sets drawn for each step. With only one, a rare token's row of the head gets a large push now and then, and none in
+# between; that noise costs far more loss than the small sets do.
+GROUPS = 16
 
 
 class Candidates(NamedTuple):
-    ids: Tensor  # [size], distinct
-    log_chance: Tensor  # [vocabulary]: the log of each token's chance of being among them
+    ids: Tensor  # [groups, size], distinct in each group
+    log_chance: Tensor  # [vocabulary]: the log of each token's chance of being in a group
 
 
 def inclusion_chances(counts: np.ndarray, size: int) -> np.ndarray:
@@ -25,7 +29,7 @@ def inclusion_chances(counts: np.ndarray, size: int) -> np.ndarray:
 
 
 class CandidateSampler:
-    """Draws exactly `size` distinct tokens, each with a known chance, from the seed and the step alone.
+    """Draws sets of exactly `size` distinct tokens, each with a known chance, from the seed and the step alone.
 
     The draw ignores the batch. Taking the batch's own targets would be biased: a document's rare words would be
     candidates far more often than their stated chance, just where the model should learn to expect them.
@@ -35,12 +39,16 @@ class CandidateSampler:
         self.chances, self.size, self.seed = inclusion_chances(counts, size), size, seed
         self.log_chance = torch.from_numpy(np.log(self.chances)).float().to(device)
 
-    def draw(self, step: int) -> Candidates:
+    def draw(self, step: int, seq_len: int) -> Candidates:
+        """Sets that divide a row evenly, so that a token meets the same one however the batch is split."""
         # Systematic sampling: lay the chances end to end in a random order, and take a token at every whole unit.
+        # The sets start at evenly spaced points, so that together they cover the vocabulary evenly.
+        groups = math.gcd(GROUPS, seq_len)
         random = np.random.default_rng([self.seed, step])
         order = random.permutation(len(self.chances))
         ends = np.cumsum(self.chances[order])[:-1]
-        ids = order[np.searchsorted(ends, random.random() + np.arange(self.size), side="right")]
+        points = (random.random() + np.arange(groups * self.size)) / groups
+        ids = order[np.searchsorted(ends, points, side="right")].reshape(self.size, groups).T.copy()
         drawn = torch.from_numpy(ids)
         if self.log_chance.is_cuda:  # a copy from memory that is not pinned may wait for the GPU
             drawn = drawn.pin_memory()

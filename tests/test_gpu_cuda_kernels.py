@@ -67,6 +67,13 @@ def test_loss_pass(columns, cap, dtype):
     assert_close(got[2], wide.grad, dtype)
 
 
+def test_each_group_of_rows_has_its_own_offsets():
+    z, offsets, skip = normal(3, 2, 129), normal(3, 129), torch.arange(6, dtype=torch.int32, device=DEVICE).view(3, 2)
+    wanted = Kernels().exponentiate(z.double(), offsets.double(), skip, 15.0)
+    for got, expected in zip(cross_entropy_triton.exponentiate(z, offsets, skip, 15.0), wanted, strict=True):
+        assert_close(got, expected, torch.float32)
+
+
 @pytest.mark.parametrize("cap", [0.0, 15.0])
 def test_head_loss(cap):
     targets = torch.tensor([0, 126, -1, 5, 5], device=DEVICE)

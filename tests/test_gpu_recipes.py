@@ -73,12 +73,15 @@ def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows):
     stage = Plan(config.train, 50257, 8).stages[0]
     with torch.device("meta"):
         ids = torch.empty(rows, config.train.seq_len + 1, dtype=torch.int64)
-        candidates = Candidates(torch.empty(stage.candidates).long(), torch.empty(50257)) if stage.candidates else None
+        candidates = (
+            Candidates(torch.empty(16, stage.candidates).long(), torch.empty(50257)) if stage.candidates else None
+        )
     model.sparse = ()  # meta tensors have no sparse gradients
     with Watch() as watch:
         model(ids[:, :-1], ids[:, 1:], stage.window, candidates).backward()
     ours = {"exponentiate_", "norm_rotate", "norm_rotate_backward", "relu2_mlp", "relu2_backward"}
-    assert {"aten::_scaled_mm", *(f"gpt_speedrun::{name}" for name in ours)} <= watch.operations
+    assert {f"gpt_speedrun::{name}" for name in ours} <= watch.operations
+    assert ("aten::_scaled_mm" in watch.operations) == (not stage.candidates)  # a sampled softmax is never in FP8
     assert all(p.grad.shape == p.shape for p in model.parameters())
 
 

@@ -45,7 +45,7 @@ def test_values_as_people_type_them(tmp_path):
         ("train.compile=maybe", "auto or true or false"),
         ("optim.hidden.use=sgd", "muon or soap"),
         ("train.batch_tokens=1000", "train.batch_tokens=1024 would work"),
-        ("model.width=100", "model.width=96 would work"),
+        ("model.head_dim=30", "model.head_dim=32 would work"),
         ("train.steps", "write key=value"),
     ],
 )

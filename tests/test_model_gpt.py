@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from gpt_speedrun.model import attention
+from gpt_speedrun.model import attention, hints
 from gpt_speedrun.model.attention import BLOCK, KVCache, block_mask, dense_mask
 from gpt_speedrun.model.config import ModelConfig, ModelError
 from gpt_speedrun.model.gpt import GPT
@@ -33,10 +33,16 @@ EVERYTHING = ModelConfig(
     value_embeddings=2,
     ngrams=3,
     ngram_rows=97,
+    attention_ratio=1.5,
+    attention_span=24,
+    key_offset=True,
+    recall=2,
+    topic=True,
 )
 GPT2 = replace(
     EVERYTHING, positions="learned", qk_norm=False, activation="gelu", norm="layer", zero_init=False, tie_head=True
 )
+ATTENTION_ALONE = replace(EVERYTHING, ngrams=0, recall=0, topic=False, key_offset=False, attention_span=0)
 
 
 def build(config, context=64, dtype=torch.float32):
@@ -49,6 +55,7 @@ def build(config, context=64, dtype=torch.float32):
 
 def text(time=64, rows=2):
     ids = torch.randint(VOCAB - 1, (rows, time), generator=torch.Generator().manual_seed(0))
+    ids[:, 50:58] = ids[:, 42:50]  # something to recall
     ids[0, 20] = ids[-1, 40] = VOCAB - 1
     return ids
 
@@ -81,11 +88,36 @@ def test_later_tokens_change_nothing_earlier(config, path, documents, window, mo
 
 @torch.no_grad()
 def test_a_token_reaches_to_the_end_of_its_window_or_document():
-    model, ids = build(replace(EVERYTHING, layers=1, value_embeddings=1, ngrams=0)), text()
+    model, ids = build(replace(ATTENTION_ALONE, layers=1, value_embeddings=1)), text()
     other = ids.clone()
     other[:, 15] = (ids[:, 15] + 1) % (VOCAB - 1)
     changed = (model.logits(ids, 9) != model.logits(other, 9)).any(-1)
     assert [row.nonzero()[:, 0].tolist() for row in changed] == [list(range(15, 20)), list(range(15, 24))]
+
+
+@torch.no_grad()
+def test_folding_a_row_into_spans_equals_masking_them():
+    model, ids = build(replace(EVERYTHING, document_mask=False)), text()
+    torch.testing.assert_close(model.logits(ids), model.logits(ids, window=64), atol=1e-4, rtol=1e-4)
+
+
+@given(st.lists(st.integers(0, 3) | st.just(VOCAB - 1), min_size=1, max_size=30))
+def test_recall_finds_what_followed_the_latest_match_in_the_document(row):
+    model, ids = GPT(replace(EVERYTHING, layers=2, recall=3), VOCAB, 64), torch.tensor([row, row[::-1]])
+    documents = (ids == VOCAB - 1).cumsum(1)
+    for n, (_, found) in enumerate(model.look_up(ids, documents, 0).hints[:3], 1):
+        for t in range(len(row)):
+            same = (s for s in range(n - 1, t) if row[s - n + 1 : s + 1] == row[t - n + 1 : t + 1])
+            earlier = [s for s in same if documents[0, s] == documents[0, t]]
+            assert found[0, t] == (row[earlier[-1] + 1] if earlier else -1)
+
+
+def test_the_topic_is_the_sum_of_the_rarer_tokens_in_earlier_stretches():
+    head, ids = torch.randn(64, 4, generator=torch.Generator().manual_seed(0)), text(61)
+    sums, index = hints.topics(ids, head)
+    for t in range(61):
+        earlier = ids[1, : t - t % hints.TOPIC_STRIDE]
+        torch.testing.assert_close(sums[index[1, t]], head[earlier[earlier > 4]].sum(0))
 
 
 @given(
@@ -140,6 +172,11 @@ SWITCHES = {
     "ngrams": 2,
     "ngram_rows": 89,
     "softcap": 0.0,
+    "attention_ratio": 0.5,
+    "attention_span": 0,
+    "key_offset": False,
+    "recall": 1,
+    "topic": False,
 }
 
 
@@ -202,12 +239,12 @@ def test_flex_attention_passes_its_own_trial(monkeypatch):
 
 
 def test_flops_match_a_count_of_the_products():
-    config = replace(EVERYTHING, document_mask=False, bias=False)
+    config = replace(ATTENTION_ALONE, document_mask=False, bias=False)
     model, ids = GPT(config, 64, 64), text()
     model.initialise(0)
     with FlopCounterMode(display=False) as counter:
         model.logits(ids).sum().backward()
-    per_key = 12 * config.layers * config.width
+    per_key = 12 * config.layers * config.attention_width
     for window in (0, 9):
         seen = dense_mask(torch.zeros_like(ids), torch.tensor(window or 64)).sum() / ids.numel()
         wanted = counter.get_total_flops() / ids.numel() - per_key * (64 - seen.item())  # a CPU multiplies all 64
@@ -218,7 +255,7 @@ def test_flops_match_a_count_of_the_products():
     ("settings", "advice"),
     [
         ({"layers": 0}, "model.layers is 0"),
-        ({"width": 40}, "model.width=32 would work"),
+        ({"attention_ratio": 0.0}, "such as 1"),
         ({"width": 12, "head_dim": 6}, "model.head_dim=8 would work"),
         ({"value_embeddings": 4}, "3 would work"),
         ({"softcap": 99.0}, "such as 15"),

@@ -16,10 +16,10 @@ CPU = torch.device("cpu")
 
 def formula(x, weight, bias, targets, vocab_size, cap, candidates):
     total = 0 * x.sum()
-    for row, target in zip(x, targets.tolist(), strict=True):
+    for i, (row, target) in enumerate(zip(x, targets.tolist(), strict=True)):
         z = (weight @ row + (0 if bias is None else bias))[:vocab_size]
         z = cap * z / (z**2 + cap**2).sqrt() if cap else z
-        rivals = range(vocab_size) if candidates is None else {target, *candidates.ids.tolist()}
+        rivals = range(vocab_size) if candidates is None else {target, *candidates.ids[i % 3].tolist()}
         z = z if candidates is None else z - candidates.log_chance
         if target >= 0:
             total = total + z[list(rivals)].logsumexp(0) - z[target]
@@ -31,7 +31,7 @@ def case(vocab_size=37, padding=11, bias=False, sampled=False, scale=1.0, seed=0
     x, weight = torch.randn(9, 16, generator=random), scale * torch.randn(vocab_size + padding, 16, generator=random)
     targets = torch.randint(vocab_size, (9,), generator=random)
     targets[3], targets[5] = -1, targets[4]
-    ids = torch.randperm(vocab_size, generator=random)[: -(-vocab_size // 2)]
+    ids = torch.stack([torch.randperm(vocab_size, generator=random)[: -(-vocab_size // 2)] for _ in range(3)])
     candidates = Candidates(ids, -3 * torch.rand(vocab_size, generator=random)) if sampled else None
     return [x, weight, torch.randn(len(weight), generator=random) if bias else None], targets, candidates
 
@@ -104,20 +104,27 @@ def test_a_draw_is_as_many_distinct_tokens_as_asked_for(counts, data):
     assert chances.sum() == pytest.approx(size)
     assert 0 < chances.min() <= chances.max() <= 1
     assert (np.diff(chances[counts.argsort()]) >= 0).all()
-    assert len(set(CandidateSampler(counts, size, 0, CPU).draw(3).ids.tolist())) == size
+    assert all(len(set(group)) == size for group in CandidateSampler(counts, size, 0, CPU).draw(3, 64).ids.tolist())
 
 
 def test_each_token_comes_as_often_as_its_stated_chance():
     sampler, draws = CandidateSampler(1000 // np.arange(1, 41) ** 2, 10, 0, CPU), 2000
-    seen = np.bincount(np.concatenate([sampler.draw(step).ids.numpy() for step in range(draws)]), minlength=40)
-    chances = sampler.draw(0).log_chance.exp().numpy()
+    seen = np.bincount(
+        np.concatenate([sampler.draw(step, 4).ids[step % 4].numpy() for step in range(draws)]), minlength=40
+    )
+    chances = sampler.draw(0, 4).log_chance.exp().numpy()
     assert chances[0] == 1
     assert (abs(seen - draws * chances) <= 4 * np.sqrt(draws * chances * (1 - chances))).all()
 
 
+def test_a_steps_sets_cover_the_vocabulary_evenly():
+    ids, log_chance = CandidateSampler(1000 // np.arange(1, 41), 10, 0, CPU).draw(0, 64)
+    assert (ids.flatten().bincount(minlength=40) - len(ids) * log_chance.exp()).abs().max() <= 1
+
+
 def test_a_draw_depends_on_the_seed_and_the_step_alone():
     def draw(seed, step):
-        return CandidateSampler(np.ones(100), 10, seed, CPU).draw(step).ids.tolist()
+        return CandidateSampler(np.ones(100), 10, seed, CPU).draw(step, 4).ids.tolist()
 
     assert draw(0, 5) == draw(0, 5)
     assert draw(1, 5) != draw(0, 5) != draw(0, 6)

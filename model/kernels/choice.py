@@ -44,7 +44,7 @@ class Trials:
 
     def __init__(self, config: ModelConfig, columns: int, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.columns, self.device, self.dtype = config, columns, device, dtype
-        self.head_dim = config.width // config.heads
+        self.head_dim = config.head_size
 
     def normal(self, *shape: int, std: float = 1.0, seed: int = 0) -> Tensor:
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
@@ -57,10 +57,10 @@ class Trials:
             return [out.detach(), *torch.autograd.grad(out, leaves, self.normal(*out.shape, seed=9))]
 
     def exponentiate(self, function: Callable) -> list[Tensor]:
-        offsets = self.normal(self.columns, seed=1).float()
-        offsets[-1:].fill_(-torch.inf)
-        z = self.normal(4, self.columns, std=3)
-        return list(function(z, offsets, z.argmax(1).int(), self.config.softcap))
+        offsets = self.normal(2, self.columns, seed=1).float()
+        offsets[:, -1:].fill_(-torch.inf)
+        z = self.normal(2, 2, self.columns, std=3)
+        return list(function(z, offsets, z.argmax(-1).int(), self.config.softcap))
 
     def norm_rotate(self, function: Callable) -> list[Tensor]:
         angles = rotary.rotary_angles(TRIAL_TOKENS // 2, self.head_dim).to(self.device)

@@ -1,7 +1,7 @@
 """The one pass over a chunk of logits that softcapped cross-entropy needs, forward and backward together.
 
-For logits z [rows, columns], let y = cap(z) + offsets, and leave out each row's column `skip` (its target, which the
-caller scores itself). Both versions return, for each row,
+For logits z [..., rows, columns] and offsets [..., columns], let y = cap(z) + offsets, and leave out each row's column
+`skip` (its target, which the caller scores itself). Both versions return, for each row,
 
     shift    the maximum of y, or 0 under a softcap, which already keeps exp(y) in range
     total    Σ exp(y - shift)
@@ -25,8 +25,8 @@ def softcap(z: Tensor, cap: float) -> tuple[Tensor, Tensor]:
 
 def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
     y, slope = softcap(z.to(offsets.dtype), cap)
-    y = y + offsets
-    shift = torch.zeros_like(y[:, 0]) if cap else y.amax(1)
-    kept = torch.arange(z.size(1), dtype=skip.dtype, device=z.device) != skip[:, None]
-    terms = torch.where(kept, (y if cap else y - shift[:, None]).exp(), 0.0)
-    return shift, terms.sum(1), (terms * slope).to(z.dtype)
+    y = y + offsets[..., None, :]
+    shift = torch.zeros_like(y[..., 0]) if cap else y.amax(-1)
+    kept = torch.arange(z.size(-1), dtype=skip.dtype, device=z.device) != skip[..., None]
+    terms = torch.where(kept, (y if cap else y - shift[..., None]).exp(), 0.0)
+    return shift, terms.sum(-1), (terms * slope).to(z.dtype)

@@ -12,7 +12,8 @@ COLUMN_BLOCK = 2048  # one 16-byte load of bf16 for each thread of eight warps
 def loss_kernel(  # type: ignore[no-untyped-def]
     z, offsets, skip, shifts, totals, COLUMNS: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr
 ):
-    row = tl.program_id(0)
+    row = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)  # the grid is rows by groups
+    offsets += tl.program_id(1) * COLUMNS
     z += row.to(tl.int64) * COLUMNS  # 32 bits overflow at 42,691 rows of GPT-2's logits
     lane, skipped = tl.arange(0, BLOCK), tl.load(skip + row)
 
@@ -40,14 +41,17 @@ def loss_kernel(  # type: ignore[no-untyped-def]
 
 @torch.library.custom_op("gpt_speedrun::exponentiate_", mutates_args=("z",))
 def exponentiate_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    rows, columns = z.shape
-    shifts, totals = offsets.new_empty(rows), offsets.new_empty(rows)
+    rows, columns = z.shape[-2:]
+    grid = rows, offsets.numel() // columns
+    shifts, totals = offsets.new_empty(skip.shape), offsets.new_empty(skip.shape)
     with torch.cuda.device_of(z):
-        loss_kernel[(rows,)](z, offsets, skip, shifts, totals, columns, cap, COLUMN_BLOCK, num_warps=8)
+        loss_kernel[grid](z, offsets, skip, shifts, totals, columns, cap, COLUMN_BLOCK, num_warps=8)
     return shifts, totals
 
 
-exponentiate_.register_fake(lambda z, offsets, skip, cap: (offsets.new_empty(len(z)), offsets.new_empty(len(z))))
+exponentiate_.register_fake(
+    lambda z, offsets, skip, cap: (offsets.new_empty(skip.shape), offsets.new_empty(skip.shape))
+)
 
 
 def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,7 +13,7 @@ Projection = Callable[[Tensor], Tensor]
 
 def projection(weight: Tensor) -> Projection:
     """The function x ↦ x·weightᵀ. This is the twin."""
-    return lambda x: x @ weight.T
+    return lambda x: x @ weight.mT
 
 
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,8 +23,8 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fp8_projection(weight: Tensor) -> Projection:
-    """The same in FP8, with the weight rounded once for all calls."""
-    if any(side % ALIGNMENT for side in weight.shape):
+    """The same in FP8, with the weight rounded once for all calls. A sampled softmax's stack stays as it is."""
+    if weight.ndim > 2 or any(side % ALIGNMENT for side in weight.shape):
         return projection(weight)
     narrow_weight, weight_scale = quantise(weight)
 

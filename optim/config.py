@@ -62,7 +62,7 @@ class MuonConfig:
 @dataclass
 class SoapConfig:
     # Peak learning rate, on Adam's scale; with orthogonalize, on Muon's (try 0.02).
-    lr: float = 0.003
+    lr: float = 0.01
     # Decay of the first moment.
     beta1: float = 0.9
     # Decay of the second moment.
@@ -92,7 +92,7 @@ class SoapConfig:
 @dataclass
 class ShampooConfig:
     # Peak learning rate, on Adam's scale.
-    lr: float = 0.003
+    lr: float = 0.01
     # Decay of the first moment.
     beta1: float = 0.9
     # Decay of the second moment of the Adam step that sets the size.
@@ -146,7 +146,7 @@ class HiddenConfig:
     # Settings for use=shampoo.
     shampoo: ShampooConfig = field(default_factory=ShampooConfig)
     # Settings for use=adamw.
-    adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(beta1=0.9))
+    adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.006, beta1=0.9))
 
 
 @dataclass

@@ -95,7 +95,13 @@ def power_step(factor: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     image = product(normalized(factor), basis)
     order = (basis * image).sum(1).argsort(dim=1, descending=True, stable=True)
     image.add_(basis, alpha=8 * torch.finfo(factor.dtype).eps)  # a direction that no gradient has had stays put
-    try:
-        return torch.linalg.qr(image.take_along_dim(order[:, None, :], 2))[0], order
+    columns = reordered(image.mT, order, 0).mT  # in the layout that LAPACK works in
+    try:  # QR, without building the R
+        return torch.linalg.householder_product(*torch.geqrf(columns)), order
     except torch.linalg.LinAlgError:
         return torch.full_like(basis, torch.nan), order
+
+
+def reordered(x: Tensor, order: Tensor, side: int) -> Tensor:
+    """Each matrix's rows, or columns, in its own `order`."""
+    return x.gather(1 + side, order.unsqueeze(2 - side).expand_as(x))

@@ -15,7 +15,7 @@ BAND = 256  # rows
 @cache
 def _blas_is_narrow() -> bool:
     """MKL uses only AVX2 on AMD chips. Where they have AVX-512, oneDNN multiplies fp32 twice as fast."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return "AMD" in name and wide and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
@@ -40,7 +40,7 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     if left.stride(2) != 1:
         signal, kernel = right.reshape(1, -1, columns), left.mT.reshape(-1, rows, 1)
         return F.conv_transpose1d(signal, kernel, groups=batch).view(batch, rows, columns)
-    # The weight must have no gaps, or oneDNN falls back on a loop that is a thousand times slower.
+    # The weight must have no gaps, or oneDNN falls back on a loop that is hundreds of times slower.
     weights = right.mT.contiguous() if right.stride(1) == 1 else right.contiguous().mT
     linear = torch.ops.mkldnn._linear_pointwise
     parts = [linear(x, weight, None, "none", [], "") for x, weight in zip(left, weights, strict=True)]

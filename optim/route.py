@@ -69,10 +69,6 @@ class Route:
         for shard in self.shards:
             shard.param.grad = shard.local.grad = None
 
-    def gradients(self) -> list[Tensor]:
-        """The summed gradients of this rank's pieces."""
-        return [shard.local.grad for shard in self.shards if shard.local.grad is not None]
-
     def _layout(self, shard: Shard) -> dict[str, Tensor]:
         """The shape and dtype of each entry of the whole parameter's state."""
         state = self.optimizer.initial_state(torch.empty_like(shard.param, device="meta"), self.group)

@@ -1,6 +1,7 @@
 """Gives every parameter exactly one optimizer, by its role, and steps them all as one on any number of ranks."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -17,8 +18,10 @@ DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), 
 
 
 class Router:
-    """`parameters` maps each name to its parameter and role. Matrix products may use `dtype`.
-    `dtype` and `compile` go to the optimizers that take them. None takes `compile`: it made no step faster.
+    """`parameters` maps each name to its parameter and role.
+
+    `dtype`, which matrix products may use, and `compile` go to the optimizers that take them. None of those here
+    takes `compile`: matrix products and memory bound their steps.
 
     With a `group`, every rank starts from the same weights and its gradients are its share of the whole: they are
     summed, not averaged. `step` and `state_dict` are then collective.
@@ -112,13 +115,15 @@ class Router:
             head.optimizer.observe(torch.zeros(self._vocabulary, device=self._device) if seen is None else seen)
 
     def _clip(self, routes: list[Route]) -> None:
-        grads = [grad for route in routes for grad in route.gradients()]
+        owned = [shard.local for route in routes for shard in route.shards if shard.local.grad is not None]
+        grads = [cast(Tensor, piece.grad) for piece in owned]
         squares = torch.zeros((), device=self._device)
         for grad in grads:
             squares += torch.linalg.vector_norm(grad.coalesce().values() if grad.is_sparse else grad).square()
         scale = (self.config.clip / (self._ranks.all_reduce(squares).sqrt() + 1e-6)).clamp_max(1.0)
-        for grad in grads:
-            (grad._values() if grad.is_sparse else grad).mul_(scale)
+        for piece, grad in zip(owned, grads, strict=True):
+            # Two tables whose rows are added together can share the memory of their sparse gradients.
+            piece.grad = grad * scale if grad.is_sparse else grad.mul_(scale)
 
     def notices(self) -> list[str]:
         """What has happened since the last call that belongs in the run's log. The counts cover all ranks."""

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .base import Group, State, zeros
-from .factors import SIDES, FactoredOptimizer, by_side, eigen, power_step, sandwich
+from .factors import SIDES, FactoredOptimizer, by_side, eigen, power_step, reordered, sandwich
 from .newton_schulz import orthogonalize
 from .stacked import Stack, matrix_shape
 
@@ -108,7 +108,7 @@ class SOAP(FactoredOptimizer):
             bases[side].copy_(basis)
             order = torch.where(good[:, 0], order, torch.arange(order.shape[1], device=order.device))
             variance = state["variance"] if "variance" in state else state[f"{SIDES[side]}_variance"]
-            variance.copy_(variance.take_along_dim(order.unsqueeze(2 - side), 1 + side))
+            variance.copy_(reordered(variance, order, side))
         state["momentum"].copy_(sandwich(momentum, bases, transpose=True))
 
 

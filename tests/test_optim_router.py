@@ -5,6 +5,7 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -15,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from gpt_speedrun.optim import Router
+from gpt_speedrun.optim import Router, RowAdam
 from gpt_speedrun.optim.config import OptimConfig, OptimError, ScheduleConfig
 from gpt_speedrun.optim.schedule import lr_factor, momentum_at
 from gpt_speedrun.optim.sharding import balance
@@ -124,10 +125,9 @@ def rank_main(rank, folder):
         ]
         results[len(members), "bytes"] = sum(v.nbytes for s in states for v in s.values() if torch.is_tensor(v))
 
-        job, qr = Job("soap", group), torch.linalg.qr
-        torch.linalg.qr = lambda matrix: (matrix * torch.nan, None)
-        job.run(range(4))
-        torch.linalg.qr = qr
+        job = Job("soap", group)
+        with mock.patch("torch.geqrf", side_effect=torch.linalg.LinAlgError):
+            job.run(range(4))
         results[len(members), "notices"] = job.router.notices(), job.router.notices()
     torch.save(results, Path(folder, f"{rank}.pt"))
     dist.barrier()
@@ -206,21 +206,23 @@ def test_clipping_schedule_and_freezing_match_plain_pytorch():
     moving = {name: pair for name, pair in twin.roles.items() if pair[1] != "vector"}
     groups = [{"params": [param], **twin.config.arguments(role)} for param, role in moving.values() if role != "ngram"]
     adam, peaks = torch.optim.AdamW(groups), [group["lr"] for group in groups]
+    table = moving["ngram"][0]
+    rows = RowAdam([table])
     for step in range(2):
         for each in job, twin:
             each.backward(step, 0)
         job.router.step(step, 2, lr_scale=0.5)
-        table = moving["ngram"][0]
         table.grad = table.grad.to_dense()
         nn.utils.clip_grad_norm_([param for param, _ in moving.values()], 0.5)
         for group, peak in zip(adam.param_groups, peaks, strict=True):
             group["lr"] = peak * 0.5 * lr_factor(twin.config.schedule, step, 2)
+        rows.param_groups[0]["lr"] = 0.6 * 0.5 * lr_factor(twin.config.schedule, step, 2)
+        table.grad = table.grad.to_sparse(1)
+        rows.step()
         adam.step()
         adam.zero_grad()
         table.grad = None
-    got, wanted = job.run([]), twin.run([])
-    del got["ngram"], wanted["ngram"]
-    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(job.run([]), twin.run([]))
     assert all(param.grad is None for param, _ in job.roles.values())
 
 
@@ -228,7 +230,7 @@ def test_the_table_names_every_route():
     router = Job("adamw").router
     assert router.routes == dict.fromkeys(["hidden", "head", "embedding", "vector"], "adamw") | {"ngram": "row_adam"}
     rows = [line.split() for line in router.table().splitlines()]
-    assert rows[1] == ["hidden", "adamw", "0.003", "7", "707"]
+    assert rows[1] == ["hidden", "adamw", "0.006", "7", "707"]
     assert rows[-1] == ["vector", "adamw", "frozen", "2", "9"]
 
 

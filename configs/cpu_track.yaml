@@ -1,24 +1,39 @@
+# The CPU track's short distance (docs/performance.md). Give it data.source and data.val_source.
 data:
   vocab_size: 8192
   val_tokens: 131072
 model:
-  attention_ratio: 0.5
-  attention_span: 64
-  key_offset: true
+  layers: 2
+  width: 128
   mlp_ratio: 1
-  ngram_rows: 262144
+  attention_ratio: 0.5  # one head
+  attention_span: 64  # attention is local; recall and the topic reach the whole row
+  key_offset: true
   recall: 2
   topic: true
+  ngram_rows: 262144
+  softcap: 30
 train:
-  steps: 320
+  steps: 160
   seq_len: 1024
+  batch_tokens: 8192
   candidates: [512]
   target_loss: 4.45
   val_every: 0
 optim:
   hidden:
-    muon: {lr: 0.03, momentum: 0.9}
+    muon: {lr: 0.05, momentum: 0.85, iterations: 3}
+    soap: {lr: 0.008}
+    shampoo: {lr: 0.008}
+    adamw: {lr: 0.008}
   head:
-    softmax_muon: {lr: 0.06, mix: 0.7}
+    softmax_muon: {lr: 0.08, mix: 0.7}
+    adamw: {lr: 0.02}
   embedding:
     use: row_adam
+    row_adam: {lr: 0.6, beta2: 0.6}
+  ngram:
+    row_adam: {lr: 1.0, beta2: 0.6}
+  vector:
+    adamw: {lr: 0.04}
+  schedule: {warmup: 0, cooldown: 0.55}

@@ -72,8 +72,8 @@ def describe(kind: Any) -> str:
 
 
 def find_config(name: str, recipes: Path, beside: Path = Path()) -> Path:
-    """The file that `name` means: a path relative to `beside`, or else a recipe."""
-    for path in (beside / Path(name).expanduser(), recipes / f"{name}.yaml", recipes / name):
+    """The file that `name` means: a path relative to `beside`, a recipe, or such a path less its extension."""
+    for path in (beside / Path(name).expanduser(), recipes / f"{name}.yaml", recipes / name, beside / f"{name}.yaml"):
         if path.is_file():
             return path
     known = sorted(path.relative_to(recipes).with_suffix("").as_posix() for path in recipes.rglob("*.yaml"))

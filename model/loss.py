@@ -12,13 +12,14 @@ from .kernels.cross_entropy import softcap
 from .kernels.fp8 import ALIGNMENT, Projection, projection
 from .sampler import Candidates
 
-# Logits in a chunk: enough to stay in a CPU's cache, or to fill a GPU.
-CPU_CHUNK, GPU_CHUNK = 2**21, 2**29
+# Logits in a chunk: enough to stay in a CPU's last cache, or to fill a GPU.
+CPU_CHUNK, GPU_CHUNK = 2**23, 2**29
+CPU_ROWS = 512  # the fewest in a chunk, each of which costs a pass over the head's whole gradient
 
 
 def chunk_rows(columns: int, device: torch.device) -> int:
     if device.type == "cpu":
-        return max(1, CPU_CHUNK // columns)
+        return max(CPU_ROWS, CPU_CHUNK // columns)
     return 2 ** ((GPU_CHUNK // columns).bit_length() - 1)  # a power of two fills whole tiles
 
 

@@ -56,7 +56,7 @@ def assert_matches(inputs, targets, vocab_size, cap, candidates, tolerance=2e-5,
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("padding", [0, 11])
 def test_loss_and_gradients(sampled, cap, bias, padding, monkeypatch):
-    monkeypatch.setattr(loss, "CPU_CHUNK", 100)  # several chunks, the last one short
+    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 2)  # several chunks, the last one short
     inputs, targets, candidates = case(37, padding, bias, sampled)
     assert_matches(inputs, targets, 37, cap, candidates)
 

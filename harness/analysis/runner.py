@@ -70,10 +70,13 @@ class Runner:
     launch: Launch
     keep_checkpoints: bool = False
 
+    def place(self, entry: Entry, seed: int, part: str = "runs") -> Path:
+        name = file_name(entry.name)
+        return self.folder / part / f"{name}-{entry.digest()}" / f"{name}-seed{seed}"
+
     def run(self, entry: Entry, seed: int, part: str = "runs") -> Run:
         """The entry's run with this seed, in the subfolder `part`: read if it has ended, else trained or resumed."""
-        name = file_name(entry.name)
-        folder = self.folder / part / f"{name}-{entry.digest()}" / f"{name}-seed{seed}"
+        folder = self.place(entry, seed, part)
         earlier = has_ended(folder)
         if not earlier:
             group = entry.settings.get("wandb.group") or self.folder.resolve().name

@@ -45,8 +45,9 @@ def run(args: Namespace) -> None:
         raise UsageError(f"--only matches none of: {'; '.join(makers)}")
 
     steps = {name: makers[name]() for name in chosen}
-    for step in steps.values():
-        for _ in range(PERIOD + 1):  # the first calls find bases, compile, and fault memory in
+    for name, step in steps.items():
+        # A first refresh compiles and faults memory in, which only a small or compiled step would notice.
+        for _ in range(PERIOD + 1 if args.width <= 256 or "compiled" in name else 2):
             step()
     rounds = [{name: _time_period(step, device) for name, step in steps.items()} for _ in range(args.rounds)]
     print(f"width {args.width}, {args.layers} layers, on {', '.join(map(str, describe(device).values()))}")
@@ -81,17 +82,17 @@ def _entries(args: Namespace, device: Any) -> dict[str, Callable[[], Callable[[]
     paper: dict[str, Any] = {"lr": 3e-3, "betas": (0.95, 0.95), "eps": 1e-8, "weight_decay": 0.01}
     entries = {
         "Muon, bf16": partial(hidden, partial(Muon, weight_decay=0.1, dtype=bf16)),
-        "Muon, bf16: torch.optim.Muon": partial(hidden, partial(torch.optim.Muon, lr=0.02, weight_decay=0.1)),
+        "torch.optim.Muon, bf16": partial(hidden, partial(torch.optim.Muon, lr=0.02, weight_decay=0.1)),
         "SOAP as in the recipes, bf16": partial(hidden, partial(SOAP, **config.arguments("hidden"), dtype=bf16)),
         "SOAP exact, bf16": partial(hidden, partial(SOAP, **paper, dtype=bf16)),
         "SOAP exact, fp32": partial(hidden, partial(SOAP, **paper)),
     }
     paper["precondition_frequency"] = PERIOD
     if find_spec("pytorch_optimizer"):
-        entries["SOAP exact, fp32: pytorch-optimizer"] = partial(hidden, partial(_pytorch_optimizer, **paper))
+        entries["pytorch-optimizer SOAP, fp32"] = partial(hidden, partial(_pytorch_optimizer, **paper))
     if find_spec("heavyball"):
         for label, mode in ("eager", None), ("compiled", "max-autotune-no-cudagraphs"):
-            entries[f"SOAP exact, fp32: heavyball, {label}"] = partial(_heavyball, hidden, mode, paper)
+            entries[f"heavyball SOAP, fp32, {label}"] = partial(_heavyball, hidden, mode, paper)
     return entries | {
         "Shampoo, bf16": partial(hidden, partial(Shampoo, dtype=bf16)),
         "hidden: AdamW": partial(hidden, partial(torch.optim.AdamW, fused=True)),

@@ -67,7 +67,7 @@ def set_up(config: Config) -> Iterator[Parts]:
             model = GPT(config.model, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
         model.initialise(config.seed)
         model.accelerate(compiled, windows=any(config.train.windows))
-        router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype, compile=compiled)
+        router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype)
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
         yield Parts(config, ranks, plan, corpus, model, router, micro_rows)

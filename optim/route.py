@@ -20,10 +20,9 @@ ROW_WISE = ("adamw", "row_adam", "softmax_muon")
 
 class Route:
     def __init__(
-        self, role: str, params: Mapping[str, Tensor], config: OptimConfig, ranks: Ranks, **offered: Any
+        self, role: str, params: Mapping[str, Tensor], config: OptimConfig, ranks: Ranks, dtype: torch.dtype
     ) -> None:
-        """`offered` are keyword arguments that the optimizer gets if it takes them."""
-        self.role, self.ranks, self.offered = role, ranks, offered
+        self.role, self.ranks, self.dtype = role, ranks, dtype
         self.name: str = getattr(config, role).use
         self.settings = config.arguments(role)
         self.shards = self._shard(params)
@@ -43,8 +42,8 @@ class Route:
     def reset(self) -> None:
         """A new optimizer, with the state of this rank's pieces already allocated."""
         kind = getattr(import_module(f".{self.name}", __package__), OPTIMIZERS[self.name])
-        offered = {
-            **self.offered,
+        offered = {  # the optimizer gets those that it takes
+            "dtype": self.dtype,
             "process_group": self.ranks.group,
             "first_row": getattr(self.shards[0], "first_row", 0),
         }

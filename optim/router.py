@@ -6,6 +6,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from .config import ROLES, OptimConfig, OptimError
 from .factors import FactoredOptimizer
@@ -20,8 +21,7 @@ DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), 
 class Router:
     """`parameters` maps each name to its parameter and role.
 
-    `dtype`, which matrix products may use, and `compile` go to the optimizers that take them. None of those here
-    takes `compile`: matrix products and memory bound their steps.
+    Matrix products may use `dtype`.
 
     With a `group`, every rank starts from the same weights and its gradients are its share of the whole: they are
     summed, not averaged. `step` and `state_dict` are then collective.
@@ -34,17 +34,12 @@ class Router:
         *,
         group: dist.ProcessGroup | None = None,
         dtype: torch.dtype = torch.float32,
-        compile: bool = False,
     ) -> None:
         config.check()
         _check_roles(parameters)
         self.config, self._ranks = config, Ranks(group)
         by_role = {role: {name: p for name, (p, its) in parameters.items() if its == role} for role in ROLES}
-        self._all = [
-            Route(role, params, config, self._ranks, dtype=dtype, compile=compile)
-            for role, params in by_role.items()
-            if params
-        ]
+        self._all = [Route(role, params, config, self._ranks, dtype) for role, params in by_role.items() if params]
         self.routes = {route.role: route.name for route in self._all}
         moving = [route for route in self._all if route.settings["lr"]]
         self._dense = [route for route in moving if route.name != "row_adam"]
@@ -81,13 +76,15 @@ class Router:
         phases = [self._dense + self._sparse] if self.config.clip else [self._dense, self._sparse]
         gathers = []
         for routes in phases:
-            reduces = [route.start_reduce() for route in routes]
+            with record_function("communication"):
+                reduces = [route.start_reduce() for route in routes]
             if self.config.clip:
                 wait([transfer for transfers in reduces for transfer in transfers])
                 self._clip(routes)
             for route, transfers in zip(routes, reduces, strict=True):
                 wait(transfers)
-                route.optimizer.step()
+                with record_function(f"optimizer {route.role}: {route.name}"):
+                    route.optimizer.step()
                 gathers += route.start_gather()
         wait(gathers)
         for route in self._dense + self._sparse:

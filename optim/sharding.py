@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from .limits import OptimError
 from .row_adam import rows_of
@@ -51,7 +52,8 @@ class Ranks:
 
 def wait(transfers: list[dist.Work]) -> None:
     for transfer in transfers:
-        transfer.wait()
+        with record_function("communication"):
+            transfer.wait()
 
 
 def balance(costs: Sequence[float], ranks: int) -> list[int]:

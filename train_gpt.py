@@ -37,7 +37,7 @@ from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.sampler import CandidateSampler
 from gpt_speedrun.optim import Router
 
-SAMPLER_TOKENS = 2**18  # training tokens counted to set the sampled softmax's chances
+COUNTED_TOKENS = 2**18  # training tokens whose frequencies set the head's first bias and the sampled softmax's chances
 SAVE_SECONDS = 300  # between checkpoints, unless train.save_every is set
 
 
@@ -73,14 +73,15 @@ def set_up(config: Config) -> Iterator[Parts]:
         yield Parts(config, ranks, plan, corpus, model, router, micro_rows)
 
 
-def count_samplers(parts: Parts) -> dict[int, CandidateSampler]:
-    """A sampler for each size of sampled softmax in the plan, from the token counts of the first training rows."""
-    config, sizes = parts.config, {stage.candidates for stage in parts.plan.stages} - {0}
-    if not sizes:
-        return {}
-    rows = parts.corpus.train_rows(0, -(-SAMPLER_TOKENS // config.train.seq_len), config.seed)
-    counts = np.bincount(rows.ravel(), minlength=config.data.vocab_size)
-    return {size: CandidateSampler(counts, size, config.seed, parts.ranks.device) for size in sizes}
+def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
+    """Count the first training rows, to start the head's bias at step 0 and make a sampler for each softmax size."""
+    config, ranks, plan, corpus, model, _, _ = parts
+    rows = corpus.train_rows(0, -(-COUNTED_TOKENS // config.train.seq_len), config.seed)
+    counts = np.bincount(rows.ravel(), minlength=model.vocab_size)
+    if config.model.unigram_bias and step == 0:
+        model.start_bias(device.send(counts, ranks.device))
+    sizes = {stage.candidates for stage in plan.stages} - {0}
+    return {size: CandidateSampler(counts, size, config.seed, ranks.device) for size in sizes}
 
 
 def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -> Tensor:
@@ -122,7 +123,7 @@ def validate(parts: Parts, step: int) -> float:
 
 def warm_up(parts: Parts) -> None:
     """Take steps of every shape that the run has, so that nothing compiles on the clock. Then undo them."""
-    samplers = count_samplers(parts)
+    samplers = count_tokens(parts, 0)
     for step in [0] * parts.router.warmup_steps + [stage.start for stage in parts.plan.stages[1:]]:
         train_step(parts, samplers, step)
     parts.model.initialise(parts.config.seed)
@@ -143,7 +144,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
 
     with Interrupts() as interrupts, device.short_collections():
         clock, last_save = Clock(ranks.synchronize, seconds), time.monotonic()
-        samplers, losses = count_samplers(parts), []
+        samplers, losses = count_tokens(parts, done), []
         for step in range(done, config.steps):
             losses.append(train_step(parts, samplers, step))
             done = step + 1

@@ -12,6 +12,7 @@ model:
   recall: 2
   topic: true
   ngram_rows: 262144
+  unigram_bias: true
   softcap: 30
 train:
   steps: 160
@@ -27,7 +28,7 @@ optim:
     shampoo: {lr: 0.008}
     adamw: {lr: 0.008}
   head:
-    softmax_muon: {lr: 0.08, mix: 0.7}
+    softmax_muon: {lr: 0.065, mix: 0.7}
     adamw: {lr: 0.02}
   embedding:
     use: row_adam

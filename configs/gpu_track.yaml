@@ -12,6 +12,10 @@ model:
   value_embeddings: 2
   ngrams: 3
   ngram_rows: 524288
+  key_offset: true
+  recall: 3
+  topic: true
+  unigram_bias: true
 train:
   steps: 704
   seq_len: 1024

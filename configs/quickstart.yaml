@@ -7,5 +7,5 @@ model:
   ngram_rows: 65536
 train:
   steps: 150
-  target_loss: 2.2
+  target_loss: 2.0
   val_every: 25

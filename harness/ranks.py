@@ -41,7 +41,14 @@ class Ranks:
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
         yield
         if self.size > 1:  # not after an error: the other ranks may never arrive, and exiting is what frees them
+            self.meet()
             dist.destroy_process_group()
+
+    def meet(self) -> None:
+        """Wait for all ranks before an exit. torchrun kills the rest when one leaves with an error status, and gloo
+        aborts if the interpreter ends while its threads still hold a tensor."""
+        if self.size > 1:
+            dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -70,6 +77,7 @@ class Ranks:
         except (ValueError, OSError) as error:
             failure = error
         if failure := self.share(failure):
+            self.meet()
             raise failure
         return result
 

@@ -60,6 +60,8 @@ class ModelConfig:
     recall: int = 0
     # Show the model the sum of the row's tokens so far.
     topic: bool = False
+    # Hold the head's first input at a constant, and start that column as a bias of log token frequencies.
+    unigram_bias: bool = False
     # Logits z become c·z/√(z² + c²) for this c; 0 is off.
     softcap: float = 15.0
     # Triton kernels, their PyTorch twins, or (auto) the kernels on a GPU that runs them correctly.

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from .attention import KVCache, Mask, dense_mask
 from .config import ModelConfig, ModelError
-from .hints import Hint, Hints, directions, successors, topics
+from .hints import Hint, Hints, gather, successors, topics
 from .kernels.choice import Kernels, choose
 from .kernels.cross_entropy import exponentiate, softcap
-from .kernels.rotary import rotary_angles
+from .kernels.rotary import rms, rotary_angles
 from .layers import Block, Linear, Norm
 from .loss import chunk_loss, head_loss
 from .sampler import Candidates
 
 VOCAB_MULTIPLE = 64  # tables and the head are padded to this, for aligned matrix products
+BIAS_INPUT = 2.0  # what the head's first column is multiplied by, under `unigram_bias`
 HASH_MULTIPLIER, HASH_MODULUS = 1_000_003, 2**31 - 1
 
 
@@ -107,6 +108,12 @@ class GPT(nn.Module):
         if self.config.tie_head or not zero_init:
             normal(self.head.weight, 0.02)
 
+    @torch.no_grad()
+    def start_bias(self, counts: Tensor) -> None:
+        """Start from token frequencies, which an optimizer that bounds each step takes long to reach."""
+        logits = (counts + 0.25).log()
+        self.head.weight[: self.vocab_size, 0] = (logits - logits.mean()) / BIAS_INPUT
+
     def look_up(self, ids: Tensor, documents: Tensor, start: int) -> Rows:
         """This stays outside the compiled graph, whose gradients would be as large as the tables."""
 
@@ -132,7 +139,7 @@ class GPT(nn.Module):
         return Rows(inputs, ngrams, values, hints)
 
     def trunk(self, rows: Rows, angles: Tensor, mask: Mask, caches: list[KVCache] | None) -> Tensor:
-        hinted = [directions(*source).to(self.dtype) for source in rows.hints]
+        hinted = [rms(self.first_channel(gather(*source), 0)).to(self.dtype) for source in rows.hints]
         x0 = self.input_norm(sum(rows.inputs[1:], rows.inputs[0]))
         x, x0 = self.hints.show(x0, hinted).to(self.dtype), x0.to(self.dtype)
         ngrams = sum(rows.ngrams[1:], rows.ngrams[0]).to(self.dtype) if rows.ngrams else x0
@@ -145,7 +152,12 @@ class GPT(nn.Module):
             outputs.append(x)
         if self.ngram_mix is not None:
             x = x + self.ngram_mix * ngrams
-        return self.hints.vote(self.norm(x), hinted).to(self.dtype)
+        x = self.hints.vote(self.norm(x), hinted).to(self.dtype)
+        return self.first_channel(x, BIAS_INPUT)
+
+    def first_channel(self, x: Tensor, value: float) -> Tensor:
+        """Under `unigram_bias`, this channel of the head's space is the bias and nothing else."""
+        return x.masked_fill(torch.arange(x.size(-1), device=x.device) == 0, value) if self.config.unigram_bias else x
 
     def mask(self, documents: Tensor, window: int, start: int) -> Mask:
         if not (self.config.document_mask or window or start):

@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernels.rotary import rms
-
 TOPIC_STRIDE = 8  # tokens between updates of the topic
 GATE_SCALE = 0.05  # the gates sum over the width, so they would otherwise outrun the plain weights beside them
 
@@ -36,9 +34,9 @@ def topics(ids: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
     return sums.view(len(ids), -1, head.size(1)).cumsum(1).flatten(0, 1), index
 
 
-def directions(vectors: Tensor, index: Tensor) -> Tensor:
-    """The rows of `vectors` at `index`, normalised, and zeros where it is -1."""
-    return rms(F.embedding(index.clamp_min(0), vectors)) * (index >= 0)[..., None]
+def gather(vectors: Tensor, index: Tensor) -> Tensor:
+    """The rows of `vectors` at `index`, and zeros where it is -1."""
+    return F.embedding(index.clamp_min(0), vectors) * (index >= 0)[..., None]
 
 
 class Hint(nn.Module):
@@ -56,7 +54,7 @@ class Hints(nn.ModuleList):
 
     def show(self, x: Tensor, hinted: list[Tensor]) -> Tensor:
         for hint, direction in self.paired(hinted):
-            x = x + hint.mix[0] * direction + hint.marker * (direction[..., :1] != 0)
+            x = x + hint.mix[0] * direction + hint.marker * (direction[..., -1:] != 0)
         return x
 
     def vote(self, x: Tensor, hinted: list[Tensor]) -> Tensor:

@@ -31,7 +31,7 @@ def run(args: Namespace) -> None:
 
     with train_gpt.set_up(config) as parts:
         train_gpt.warm_up(parts)
-        samplers, ranks = train_gpt.count_samplers(parts), parts.ranks
+        samplers, ranks = train_gpt.count_tokens(parts, 0), parts.ranks
         steps = [min(step, config.train.steps - 1) for step in range(2 * args.steps)]
         for step in steps[: args.steps]:  # the first steps allocate the optimizers' state
             train_gpt.train_step(parts, samplers, step)

@@ -81,7 +81,7 @@ def test_the_fast_model_matches_plain_fp32_and_is_causal(small):
 def test_after_the_warm_up_a_step_neither_compiles_nor_waits(small, changes):
     with train_gpt.set_up(load([*small, *changes])) as parts:
         train_gpt.warm_up(parts)
-        samplers = train_gpt.count_samplers(parts)
+        samplers = train_gpt.count_tokens(parts, 0)
         with torch.compiler.set_stance("fail_on_recompile"):
             train_gpt.validate(parts, 0)
             torch.cuda.set_sync_debug_mode("error")

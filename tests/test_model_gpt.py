@@ -38,6 +38,7 @@ EVERYTHING = ModelConfig(
     key_offset=True,
     recall=2,
     topic=True,
+    unigram_bias=True,
 )
 GPT2 = replace(
     EVERYTHING, positions="learned", qk_norm=False, activation="gelu", norm="layer", zero_init=False, tie_head=True
@@ -112,6 +113,13 @@ def test_recall_finds_what_followed_the_latest_match_in_the_document(row):
             assert found[0, t] == (row[earlier[-1] + 1] if earlier else -1)
 
 
+def test_the_first_bias_predicts_the_counts():
+    model, counts = GPT(replace(EVERYTHING, softcap=0), VOCAB, 64), 1000 * torch.arange(1, VOCAB + 1)
+    model.initialise(0)
+    model.start_bias(counts)
+    torch.testing.assert_close(model.logits(text())[1, 60].softmax(0), counts / counts.sum(), atol=0, rtol=1e-3)
+
+
 def test_the_topic_is_the_sum_of_the_rarer_tokens_in_earlier_stretches():
     head, ids = torch.randn(64, 4, generator=torch.Generator().manual_seed(0)), text(61)
     sums, index = hints.topics(ids, head)
@@ -177,6 +185,7 @@ SWITCHES = {
     "key_offset": False,
     "recall": 1,
     "topic": False,
+    "unigram_bias": False,
 }
 
 

@@ -18,6 +18,7 @@ from gpt_speedrun.harness.checkpoint import read_latest, saved_steps
 
 KILLS = int(os.environ.get("SPEEDRUN_KILLS", "3"))  # at least this many for each case
 LONG = [*TINY, "train.steps=24", "train.save_every=3", "train.candidates=[64,0]"]
+LONG += ["model.unigram_bias=true", "model.recall=2", "model.topic=true", "optim.embedding.use=row_adam"]
 
 
 def assert_identical(folder, unbroken):

@@ -37,13 +37,12 @@ def test_smoke_meets_its_target_and_leaves_a_whole_folder(tmp_path):
 def test_each_hidden_optimizer_beats_frozen_matrices_and_each_head_optimizer_learns(tmp_path):
     def final_loss(*changes):
         folder = tmp_path / "_".join(changes)
-        shorter = ["train.steps=60", "train.batch_tokens=512", "train.seq_len=32", "train.val_every=0"]
-        Run(folder, "smoke", "model.ngrams=0", *shorter, *changes).ends_with(0)
+        Run(folder, "smoke", "model.ngrams=0", "train.val_every=0", *changes).ends_with(0)
         return summary(folder)["val_loss"]
 
     frozen = final_loss("optim.hidden.muon.lr=0")
     for name in ("muon", "soap", "shampoo", "adamw"):
-        assert final_loss(f"optim.hidden.use={name}") < frozen - 0.1, name
+        assert final_loss(f"optim.hidden.use={name}") < frozen - 0.2, name
     for name in ("adamw", "muon", "soap"):
         assert final_loss(f"optim.head.use={name}") < math.log(257) / 2, name
 
@@ -86,7 +85,7 @@ def test_gradients_and_validation_do_not_depend_on_the_split(tmp_path, ranks, mi
     assert curve(tmp_path / "split", "val_loss") == pytest.approx(curve(tmp_path / "whole", "val_loss"), abs=1e-5)
 
 
-SCHEDULES = ["train.batch_ramp=[1,2]", "train.windows=[4,0]", "train.candidates=[64,0]"]
+SCHEDULES = ["train.batch_ramp=[1,2]", "train.windows=[4,0]", "train.candidates=[64,0]", "model.unigram_bias=true"]
 
 
 def test_the_warm_up_leaves_no_trace(tmp_path):
@@ -101,15 +100,14 @@ def forbid_compiling_on_the_clock(train_gpt, rank):
     import torch
 
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # the same guards, with no C++ build
-    timed_loop = train_gpt.timed_loop
+    train_step, stats = train_gpt.train_step, torch._dynamo.utils.counters["stats"]
 
     def watched(*arguments):
-        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        result = timed_loop(*arguments)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs > 0
-        return result
+        graphs, loss = stats["unique_graphs"], train_step(*arguments)
+        assert sys._getframe(1).f_code.co_name == "warm_up" or stats["unique_graphs"] == graphs > 0
+        return loss
 
-    train_gpt.timed_loop = watched
+    train_gpt.train_step = watched
 
 
 def test_nothing_compiles_on_the_clock_and_the_checkpoint_fits_a_plain_model(tmp_path):

@@ -25,7 +25,8 @@ from gpt_speedrun.data import Corpus, open_corpus
 from gpt_speedrun.harness import checkpoint, device, memory
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
-from gpt_speedrun.harness.errors import one_line_exit
+from gpt_speedrun.harness.errors import UsageError, one_line_exit
+from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.harness.interrupts import Interrupts
 from gpt_speedrun.harness.plan import Plan, micro_batches, split
 from gpt_speedrun.harness.progress import say, warn
@@ -61,6 +62,8 @@ def set_up(config: Config) -> Iterator[Parts]:
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
     corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)
     with ranks.connected(), memory.out_of_memory_advice():
+        if not ranks.agree((corpus.train_fingerprint, corpus.val_fingerprint)):
+            raise UsageError("data.source holds different data on different nodes; give each node the same copy")
         dtype = device.choose_dtype(config.train, ranks.device)
         compiled = device.choose_compile(config.train, ranks.device, say)
         with ranks.device:
@@ -141,6 +144,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
     """Train on from `done` steps and `seconds` on the clock. Returns how the run ended, and its exit status."""
     config, ranks, plan = parts.config.train, parts.ranks, parts.plan
     log_every = config.log_every or (1 if ranks.device.type == "cpu" else 10)
+    hopeless = 2 * math.log(parts.model.vocab_size)  # twice a blind guess: a softcap keeps even a wrecked loss finite
 
     with Interrupts() as interrupts, device.short_collections():
         clock, last_save = Clock(ranks.synchronize, seconds), time.monotonic()
@@ -161,7 +165,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
                 with clock.paused():
                     row["val_loss"] = validate(parts, step)
             broken = [at for at, loss in enumerate(recent, done - len(recent) + 1) if not math.isfinite(loss)]
-            if broken or not math.isfinite(row.get("val_loss", 0)) or (saving and not parts.model.is_finite()):
+            if broken or not row.get("val_loss", 0) < hopeless or (saving and not parts.model.is_finite()):
                 at = min(broken, default=done)
                 record.log({"step": at, "train_seconds": clock.read(), "tokens": plan.tokens(at), "train_loss": None})
                 return "diverged", 1
@@ -206,13 +210,13 @@ def train(config: Config) -> int:
     """Carry out the run that `config` describes, or what is left of it. Returns the process's exit status."""
     with set_up(config) as parts:
         ranks, model, router = parts.ranks, parts.model, parts.router
-        path = ranks.share(Path(config.run.dir or new_folder_name()).expanduser())
+        path = ranks.share(user_path(config.run.dir or new_folder_name()))
         folder = ranks.on_first(lambda: claim(parts, path))
         previous = ranks.share(folder.previous if folder else None)
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
             return int(previous["status"] == "diverged")
-        saved = ranks.share(ranks.on_first(lambda: checkpoint.read_latest(path, warn)))
+        saved = checkpoint.resume(path, ranks, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
         source, about = source_listing(Path(__file__).parent), facts(parts)

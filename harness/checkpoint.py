@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .errors import UsageError
 from .files import replacing
+from .ranks import Ranks
 
 FORMAT = 1
 
@@ -55,6 +56,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     try:
         with replacing(path) as partial:
             save_file(tensors, partial, {"checkpoint": facts, "crc32": checksum(facts, tensors)})
+            partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
     except (SafetensorError, OSError) as error:
         raise OSError(f"could not write {path} ({error}); earlier checkpoints are whole") from None
 
@@ -97,3 +99,20 @@ def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
                 raise UsageError(f"{error}, and there is no earlier one; delete it to start the run again") from None
             say(f"warning: {error}; trying the one before")
     return None
+
+
+def resume(run: Path, ranks: Ranks, say: Callable[[str], None]) -> Checkpoint | None:
+    """The newest whole checkpoint, read by rank 0 and sent to all. Damaged ones after it are set aside."""
+
+    def first() -> Checkpoint | None:
+        latest = read_latest(run, say)
+        for step, path in saved_steps(run).items():
+            if latest and step > latest.step:  # or it would count among those kept
+                path.replace(path.with_suffix(".damaged"))
+        return latest
+
+    saved = ranks.on_first(first)
+    if (position := ranks.share((saved.step, saved.train_seconds) if saved else None)) is None:
+        return None
+    model, optim = (saved.model, saved.optim) if saved else ({}, {})
+    return Checkpoint(*position, ranks.share_tensors(model), ranks.share_tensors(optim))

@@ -19,6 +19,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .errors import UsageError
+from .files import user_path
 
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 2**20
@@ -73,7 +74,7 @@ def describe(kind: Any) -> str:
 
 def find_config(name: str, recipes: Path, beside: Path = Path()) -> Path:
     """The file that `name` means: a path relative to `beside`, a recipe, or such a path less its extension."""
-    for path in (beside / Path(name).expanduser(), recipes / f"{name}.yaml", recipes / name, beside / f"{name}.yaml"):
+    for path in (beside / user_path(name), recipes / f"{name}.yaml", recipes / name, beside / f"{name}.yaml"):
         if path.is_file():
             return path
     known = sorted(path.relative_to(recipes).with_suffix("").as_posix() for path in recipes.rglob("*.yaml"))
@@ -148,6 +149,8 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
             raise UsageError(
                 f"unknown key {key}; did you mean {difflib.get_close_matches(key, namesakes or kinds, 1, 0)[0]}?"
             )
+        if isinstance(value, int | float) and str in (typing.get_args(kinds[key]) or (kinds[key],)):
+            raise UsageError(f"{key} takes text, but YAML reads its value as {value!r}; put it in quotes")
         if kinds[key] in (list[int], list[float]) and not isinstance(value, list):
             value = [value]
         try:

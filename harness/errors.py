@@ -11,6 +11,11 @@ class UsageError(ValueError):
     """A mistake in a command or a config. The message is one line: the cause, and what would work."""
 
 
+def discard_output() -> None:
+    """For when nothing reads standard output any more."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 @contextmanager
 def one_line_exit(*mistakes: type[Exception]) -> Iterator[None]:
     """Turn any of `mistakes` into one line on stderr and exit status 2, and Ctrl-C into a quiet exit."""
@@ -19,8 +24,11 @@ def one_line_exit(*mistakes: type[Exception]) -> Iterator[None]:
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         raise SystemExit(128 + signal.SIGPIPE) from None
+    except ModuleNotFoundError as error:
+        sys.stderr.write(f"error: this needs the Python package {error.name}; install requirements.txt\n")
+        raise SystemExit(2) from None
     except mistakes as error:
         sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
         raise SystemExit(2) from None

@@ -1,9 +1,13 @@
-"""Writing a file so that a crash leaves the old one or the new one, never a part."""
+"""Paths as users type them, and writing a file so that a crash leaves the old one or the new, never a part."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def user_path(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises on a name such as "~draft"
 
 
 def sync(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Lets a run choose the step on which Ctrl-C or SIGTERM stops it."""
+"""Lets a run choose the step on which Ctrl-C, SIGTERM or a closed terminal stops it."""
 
 import signal
 from types import FrameType
@@ -9,7 +9,8 @@ class Interrupts:
 
     def __enter__(self) -> "Interrupts":
         self.received = 0
-        self.before = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM)}
+        hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # not under nohup
+        self.before = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
         return self
 
     def note(self, number: int, frame: FrameType | None) -> None:

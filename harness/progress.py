@@ -8,16 +8,20 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .errors import discard_output
+
 LINE_EVERY = 10.0  # seconds between plain lines when no validation comes
 
 
 def say(text: str) -> None:
-    """Print a line from rank 0, above the bar if there is one."""
+    """Print a line from rank 0, above the bar if there is one. A closed pipe or terminal does not end the run."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(
-            text.encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8")
-        )
-        sys.stdout.flush()
+        encoding = sys.stdout.encoding or "utf-8"
+        try:
+            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.flush()
+        except OSError:
+            discard_output()
 
 
 def warn(text: str) -> None:

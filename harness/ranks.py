@@ -1,5 +1,8 @@
 """The processes of a run. One process under plain `python` is the same code with nothing to exchange."""
 
+import atexit
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,18 +40,21 @@ class Ranks:
     def connected(self) -> Iterator[None]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if self.size > 1:  # gloo carries flags and file names beside NCCL, so that they never wait for a GPU
+        if self.size > 1:
+            # A gloo thread that is still at work when the interpreter ends aborts the process. The threads stop only
+            # when the group is freed, so nothing may keep it, and this module would if it were imported later.
+            importlib.import_module("torch._dynamo")
+            atexit.register(gc.collect)
+            # gloo carries flags and file names beside NCCL, so that they never wait for a GPU.
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
         yield
-        if self.size > 1:  # not after an error: the other ranks may never arrive, and exiting is what frees them
-            self.meet()
-            dist.destroy_process_group()
+        self.leave()  # not after an error: the other ranks may never arrive, and exiting is what frees them
 
-    def meet(self) -> None:
-        """Wait for all ranks before an exit. torchrun kills the rest when one leaves with an error status, and gloo
-        aborts if the interpreter ends while its threads still hold a tensor."""
+    def leave(self) -> None:
+        """All ranks leave together, since torchrun kills the rest as soon as one exits with an error status."""
         if self.size > 1:
-            dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)
+            self.synchronize()
+            dist.destroy_process_group()
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -69,6 +75,20 @@ class Ranks:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
+    def share_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The same for CPU tensors, without the copies that pickling makes."""
+        if self.size == 1:
+            return tensors
+        layouts = self.share({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
+        tensors = tensors or {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layouts.items()}
+        for tensor in tensors.values():
+            dist.broadcast(tensor, 0)
+        return tensors
+
+    def agree(self, value: object) -> bool:
+        """Whether every rank has the same `value`."""
+        return not self.max(self.share(value) != value)[0]
+
     def on_first(self, job: Callable[[], T]) -> T | None:
         """The result of `job` on rank 0, and None elsewhere. If it meets bad input or a full disk, all ranks raise."""
         result, failure = None, None
@@ -77,7 +97,7 @@ class Ranks:
         except (ValueError, OSError) as error:
             failure = error
         if failure := self.share(failure):
-            self.meet()
+            self.leave()
             raise failure
         return result
 

@@ -42,6 +42,9 @@ class Record(NoRecord):
         config_yaml = to_yaml(replace(config, run=RunConfig()))  # training from it repeats the run in a new folder
         self.facts = {"id": previous.get("id", secrets.token_hex(8)), **facts}
         self.facts["code_fingerprint"] = hashlib.sha256(source.encode()).hexdigest()[:16]
+        if done and any(previous.get(key) != facts[key] for key in ("world_size", "hardware", "precision")):
+            # Its time is now a sum over different machines, and must not be ranked as that of the last.
+            self.facts["hardware"] = facts["hardware"] | {"device": f"mixed, ending on {facts['hardware']['device']}"}
         self.earlier_seconds = previous.get("wall_seconds", 0.0)
         self.rows: list[dict[str, Any]] = []
         self.noted: set[str] = set()

@@ -16,7 +16,15 @@ from .files import sync, write_text
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "log.txt"
 # These do not change what is computed, beyond rounding, so a resumed run may set them anew.
-FREE_KEYS = ("run.", "wandb.", "train.micro_tokens", "train.save_every", "train.keep_checkpoints", "train.compile")
+FREE_KEYS: tuple[str, ...] = (
+    "run.",
+    "wandb.",
+    "train.micro_tokens",
+    "train.save_every",
+    "train.keep_checkpoints",
+    "train.compile",
+)
+FREE_KEYS += ("data.source", "data.val_source")  # data may move: its fingerprints say whether it is the same
 STEP_LINE = re.compile(r"step:(\d+)/\d+ ")
 
 
@@ -84,8 +92,7 @@ class RunFolder:
 
     def begin(self, config_yaml: str, header: str, step: int) -> list[dict[str, Any]]:
         """Open the logs, dropping what they hold past `step` (all, if that is 0). Returns the metrics that remain."""
-        if not (self.path / CONFIG).exists():
-            write_text(self.path / CONFIG, config_yaml)
+        write_text(self.path / CONFIG, config_yaml)
         for leftover in [*self.path.glob("checkpoints/.tmp*"), *self.path.glob("checkpoints/*.partial")]:
             leftover.unlink()  # of a save that was killed
         rows, log = [], ""

@@ -31,11 +31,13 @@ def outcome(rows: Sequence[Mapping[str, Any]], status: str, target: float | None
 
 def launch_command() -> str:
     """The start of the command that launched this process."""
+    script = sys.argv[0].endswith("train_gpt.py")
     if "LOCAL_WORLD_SIZE" in os.environ:
+        target = shlex.quote(sys.argv[0]) if script else "-m gpt_speedrun.train_gpt"
         nodes = os.environ.get("GROUP_WORLD_SIZE", "1")
         rendezvous = "" if nodes == "1" else f" --nnodes {nodes} <your rendezvous options>"
-        return f"torchrun --nproc_per_node {os.environ['LOCAL_WORLD_SIZE']}{rendezvous} {shlex.quote(sys.argv[0])}"
-    if sys.argv[0].endswith("train_gpt.py"):
+        return f"torchrun --nproc_per_node {os.environ['LOCAL_WORLD_SIZE']}{rendezvous} {target}"
+    if script:
         return shlex.join([sys.executable, sys.argv[0]])
     return f"{shlex.quote(os.environ.get('SPEEDRUN_COMMAND', 'speedrun'))} train"
 
@@ -44,9 +46,7 @@ def verdict(summary: Mapping[str, Any], folder: Path) -> str:
     """How a run ended, and where it is."""
     steps, target, place = summary["steps"], summary["target_loss"], shlex.quote(str(folder))
     if summary["status"] == "diverged":
-        return (
-            f"Diverged at step {steps}: the loss is no longer finite. Try a lower learning rate.\nRun folder: {place}"
-        )
+        return f"Diverged at step {steps}: the loss blew up. Try a lower learning rate.\nRun folder: {place}"
     if summary["status"] == "interrupted":
         return f"Interrupted and saved at step {steps}. To resume:\n  {launch_command()} {place}"
     loss, seconds = summary["val_loss"], summary["train_seconds"]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from gpt_speedrun.configs.schema import Config
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.harness.plan import Plan
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Launcher:
         from gpt_speedrun.harness.analysis.runner import Runner, digest, launch_trainer, tell
 
         folder = self.args.out or Path("logs", f"{kind}-{digest([entry.digest() for entry in entries])}")
-        folder = folder.expanduser()
+        folder = user_path(folder)
         tell(f"{'Going on with the' if folder.exists() else 'Starting a'} {kind} in {folder}")
         folder.mkdir(parents=True, exist_ok=True)
         return Runner(folder, partial(launch_trainer, self.source, self.ranks), self.args.keep_checkpoints)

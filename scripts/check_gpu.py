@@ -30,6 +30,7 @@ from typing import TYPE_CHECKING
 
 from gpt_speedrun.configs.schema import Config, load
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.optim.config import ROLES
 from gpt_speedrun.scripts._racing import Launcher, at_least, count_gpus
 
@@ -57,7 +58,7 @@ class Check:
     """One method for each part."""
 
     def __init__(self, args: Namespace, settings: Sequence[str], source: Path, gpus: int) -> None:
-        self.args, self.out, self.settings, self.source, self.gpus = args, args.out.expanduser(), settings, source, gpus
+        self.args, self.out, self.settings, self.source, self.gpus = args, user_path(args.out), settings, source, gpus
         self.out.mkdir(parents=True, exist_ok=True)
 
     def report(self, name: str, **figures: object) -> None:

@@ -13,6 +13,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.scripts._racing import verdict_arguments
 
 
@@ -36,7 +37,7 @@ def run(args: Namespace) -> None:
         from gpt_speedrun.harness.analysis import plot
 
         plot.check_path(args.plot)
-    paths = [path.expanduser() for path in args.run]
+    paths = [user_path(path) for path in args.run]
     runs, problems = read_runs(paths)
     if not runs:
         more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
@@ -47,4 +48,4 @@ def run(args: Namespace) -> None:
     result = compare(groups, args.target, args.alpha) | {"left_out": problems}
     print(json.dumps(result, indent=2) if args.json else report(result))
     if args.plot:
-        plot.draw(groups, result, args.plot.expanduser())
+        plot.draw(groups, result, user_path(args.plot))

@@ -46,10 +46,11 @@ def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
     else:
         if not (args.run / SUMMARY).exists():
             raise UsageError(f"{args.run} has no validation text of its own; name some with --text")
-        corpus = open_corpus(replace(config.data, val_tokens=args.limit or config.data.val_tokens), seq_len, 1, warn)
-        if not args.limit and corpus.val_fingerprint != read_summary(args.run).get("val_fingerprint"):
+        corpus = open_corpus(config.data, seq_len, 1, warn)
+        if corpus.val_fingerprint != read_summary(args.run).get("val_fingerprint"):
             raise UsageError(f"the validation text has changed since {args.run} was trained; name some with --text")
         inputs, targets = corpus.val_rows()
+        targets.ravel()[args.limit or targets.size :] = -1
     nats, scored = total_loss(model, inputs, targets, config.train.windows[-1]), targets[targets >= 0]
     size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
     return {"tokens": len(scored), "loss": nats / len(scored), "bits_per_byte": nats / math.log(2) / max(size, 1)}

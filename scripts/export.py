@@ -13,7 +13,8 @@ from gpt_speedrun.configs import schema
 from gpt_speedrun.data import Tokenizer
 from gpt_speedrun.harness.config_files import to_yaml
 from gpt_speedrun.harness.errors import UsageError
-from gpt_speedrun.harness.files import write_text
+from gpt_speedrun.harness.files import user_path, write_text
+from gpt_speedrun.harness.plan import Plan
 from gpt_speedrun.harness.run_folder import CONFIG
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Trained(NamedTuple):
 
 def load(folder: str | Path, device: str | None = None) -> Trained:
     """The model in an export or in a run folder's newest checkpoint, in fp32, on the GPU if there is one."""
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a run folder or an export: it has no {CONFIG}")
     config = schema.load([str(folder)])
@@ -45,6 +46,9 @@ def load(folder: str | Path, device: str | None = None) -> Trained:
     saved = checkpoint.read(folder / WEIGHTS) if exported else checkpoint.read_latest(folder, warn)
     if saved is None:
         raise UsageError(f"{folder} has no checkpoint; train it first with `speedrun train {folder}`")
+    if not exported and saved.step < config.train.steps:
+        warn(f"{folder} has not finished; this is its checkpoint at step {saved.step} of {config.train.steps}")
+        config.train.windows = [Plan(config.train, config.data.vocab_size, 1).stage(saved.step - 1).window]
     with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")):
         model = GPT(config.model, config.data.vocab_size, config.train.seq_len)
     model.load_weights(saved.model)
@@ -58,7 +62,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    out = args.out.expanduser()
+    out = user_path(args.out)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} is not empty; name a new folder with --out")
     model, tokenizer, config = load(args.run, "cpu")

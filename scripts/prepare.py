@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpt_speedrun.data.config import DataConfig
+from gpt_speedrun.harness.files import user_path
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -30,5 +31,5 @@ def run(args: Namespace) -> None:
     from gpt_speedrun.data import prepare
 
     config = DataConfig(args.source, args.val, args.vocab_size, text_column=args.text_column, encoding=args.encoding)
-    train, val = prepare(config, args.out.expanduser(), print, args.stream_tokens)
+    train, val = prepare(config, user_path(args.out), print, args.stream_tokens)
     print(f"wrote {train:,} training and {val:,} validation tokens to {args.out}")

@@ -22,6 +22,8 @@ def run(args: Namespace) -> None:
     config = load(args.config)
     if args.steps < 1:
         raise UsageError(f"--steps is {args.steps}; it must be at least 1")
+    if args.trace and args.trace.is_dir():
+        raise UsageError(f"--trace {args.trace} is a folder; name a file, such as {args.trace / 'trace.json'}")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's own chatter
     from torch.profiler import profile, record_function
 

@@ -111,6 +111,7 @@ def test_sigterm_to_one_of_two_ranks_stops_both_and_other_ranks_finish(tmp_path,
     for ranks in (1, 3):
         folder = shutil.copytree(tmp_path / "two", tmp_path / f"on{ranks}")
         Run(folder, *LONG, ranks=ranks).ends_with(0)
+        assert "mixed" in summary(folder)["hardware"]["device"]
         for key in ("train_loss", "val_loss"):
             assert curve(folder, key) == pytest.approx(curve(unbroken, key), abs=1e-4)
 
@@ -173,6 +174,41 @@ def test_data_that_changed_under_a_run_is_noticed(tmp_path):
     Run(tmp_path / "run", *LONG, f"data.source={text}", prepare=signal_at(4, signal.SIGTERM)).ends_with(143)
     text.write_text(text.read_text().replace("1234", "4321"))
     assert "data has changed" in Run(tmp_path / "run", *LONG, f"data.source={text}").ends_with(2)
+
+
+def test_data_may_move_and_a_setting_changed_on_resume_is_kept(tmp_path):
+    (tmp_path / "here.txt").write_text(" ".join(map(str, range(5000))))
+    folder, arguments = tmp_path / "run", [*LONG, f"data.source={tmp_path / 'here.txt'}"]
+    Run(folder, *arguments, prepare=signal_at(4, signal.SIGHUP)).ends_with(129)
+    moved = (tmp_path / "here.txt").rename(tmp_path / "there.txt")
+    Run(folder, folder, f"data.source={moved}", "train.micro_tokens=64").ends_with(0)
+    assert "micro_tokens: 64" in (folder / "config.yaml").read_text()
+    assert "mixed" not in summary(folder)["hardware"]["device"]
+
+
+def close_output(parts):
+    reading, writing = os.pipe()
+    os.dup2(writing, 1)
+    os.close(reading)
+    send(signal.SIGINT, parts)
+
+
+def test_ctrl_c_saves_even_if_it_also_killed_the_pipes_reader(tmp_path):
+    Run(tmp_path / "run", *LONG, prepare=partial(before_step, 6, close_output, 0)).ends_with(130)
+    assert read_latest(tmp_path / "run", print).step == 6
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_the_run_still_ends_the_same(tmp_path, unbroken):
+    Run(tmp_path / "run", *LONG, prepare=signal_at(14, signal.SIGTERM)).ends_with(143)
+    os.truncate(saved_steps(tmp_path / "run")[14], 1000)
+    output = Run(tmp_path / "run", *LONG).ends_with(0)
+    assert "warning" in output and "resuming from step 12" in output
+    assert len(list(tmp_path.glob("run/checkpoints/*.damaged"))) == 1
+    assert_identical(tmp_path / "run", unbroken)
+
+
+def test_a_wrecked_model_has_diverged_although_its_loss_is_finite(tmp_path):
+    assert "Diverged" in Run(tmp_path / "run", *TINY, "optim.head.softmax_muon.lr=1e4", "model.softcap=50").ends_with(1)
 
 
 def test_a_format_1_run_folder_opens_and_resumes(tmp_path):

@@ -92,7 +92,7 @@ def run(args: Namespace) -> None:
         prepare(DataConfig(texts[:-1], texts[-1], VOCAB_SIZE), Path(scratch, "shards"), tell)
         data = [f"data.source={json.dumps(texts[:-1])}", f"data.val_source={texts[-1]}"]
         entries = [launcher.entry(name, load([name, *data, *args.setting])) for name in multiples]
-        runner, peer = launcher.runner("track", entries), []
+        runner, peer = launcher.runner("track", entries), list[dict[str, float]]()
         summaries: dict[str, list[dict[str, Any]]] = {name: [] for name in multiples}
         for turn in range(args.seeds):
             for entry in entries:

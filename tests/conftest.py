@@ -1,6 +1,7 @@
 """Settings shared by all tests: seeded property tests, one thread each, and nothing left in the user's folders."""
 
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -17,3 +18,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPEEDRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def ordinary_floats():
+    """A test that sets up a run in this process turns denormals off, which hypothesis refuses."""
+    yield
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_flush_denormal(False)

@@ -92,11 +92,12 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
     config, ranks, plan, corpus, model, router, micro_rows = parts
     stage = plan.stage(step)
     loss = torch.zeros((), device=ranks.device)
+    with record_function("data"):
+        candidates = samplers[stage.candidates].draw(step, config.train.seq_len) if stage.candidates else None
     for rows in micro_batches(plan.rows(step), ranks.rank, ranks.size, micro_rows):
         with record_function("data"):
             tokens = corpus.train_rows(rows.start, len(rows), config.seed)  # [rows, seq_len + 1]
             batch = device.send(tokens, ranks.device)
-            candidates = samplers[stage.candidates].draw(step, config.train.seq_len) if stage.candidates else None
             # Softmax Muon's P: what the model predicts, on average, is how often each token comes.
             router.observe(device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device))
         with record_function("forward"):
@@ -180,12 +181,12 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
     return "finished", 0
 
 
-def claim(parts: Parts, path: Path) -> RunFolder:
+def claim(path: Path, config: Config, about: dict[str, Any]) -> RunFolder:
     """Take the run folder, which must be new or hold this very run."""
     folder = RunFolder(path)
     if (path / CONFIG).exists():
-        folder.refuse_other_run(settings(load([str(path)])), settings(parts.config))
-    folder.refuse_other_data(facts(parts))
+        folder.refuse_other_run(settings(load([str(path)])), settings(config))
+    folder.refuse_other_data(about)
     return folder
 
 
@@ -209,9 +210,9 @@ def facts(parts: Parts) -> dict[str, Any]:
 def train(config: Config) -> int:
     """Carry out the run that `config` describes, or what is left of it. Returns the process's exit status."""
     with set_up(config) as parts:
-        ranks, model, router = parts.ranks, parts.model, parts.router
+        ranks, model, router, about = parts.ranks, parts.model, parts.router, facts(parts)
         path = ranks.share(user_path(config.run.dir or new_folder_name()))
-        folder = ranks.on_first(lambda: claim(parts, path))
+        folder = ranks.on_first(lambda: claim(path, config, about))
         previous = ranks.share(folder.previous if folder else None)
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
@@ -219,8 +220,7 @@ def train(config: Config) -> int:
         saved = checkpoint.resume(path, ranks, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
-        source, about = source_listing(Path(__file__).parent), facts(parts)
-        record = Record(folder, config, source, about, done) if folder else NoRecord()
+        record = Record(folder, config, source_listing(Path(__file__).parent), about, done) if folder else NoRecord()
         machine = f"{ranks.size} × {about['hardware']['device']}, {about['precision']}"
         record.note([f"{machine}, into {path}", router.table(), *model.notices])
 

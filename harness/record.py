@@ -47,7 +47,6 @@ class Record(NoRecord):
             self.facts["hardware"] = facts["hardware"] | {"device": f"mixed, ending on {facts['hardware']['device']}"}
         self.earlier_seconds = previous.get("wall_seconds", 0.0)
         self.rows: list[dict[str, Any]] = []
-        self.noted: set[str] = set()
         if not previous:
             self.summarise()  # first, because the summary is what marks the folder as a run's
         rule = "=" * 100
@@ -56,12 +55,10 @@ class Record(NoRecord):
         self.progress = Progress(done, self.train.steps)
 
     def note(self, lines: Iterable[str]) -> None:
-        """Show and log each of `lines` that is new."""
+        """Show and log each of `lines`."""
         for line in lines:
-            if line not in self.noted:
-                self.noted.add(line)
-                self.folder.log.write(f"{line}\n")
-                say(line)
+            self.folder.log.write(f"{line}\n")
+            say(line)
 
     def log(self, row: dict[str, Any]) -> None:
         self.rows.append(row)

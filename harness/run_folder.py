@@ -16,15 +16,16 @@ from .files import sync, write_text
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "log.txt"
 # These do not change what is computed, beyond rounding, so a resumed run may set them anew.
-FREE_KEYS: tuple[str, ...] = (
+FREE_KEYS = (
     "run.",
     "wandb.",
     "train.micro_tokens",
     "train.save_every",
     "train.keep_checkpoints",
     "train.compile",
+    "data.source",  # data may move: its fingerprints say whether it is the same
+    "data.val_source",
 )
-FREE_KEYS += ("data.source", "data.val_source")  # data may move: its fingerprints say whether it is the same
 STEP_LINE = re.compile(r"step:(\d+)/\d+ ")
 
 

@@ -1,12 +1,15 @@
 """Read one file or Hugging Face dataset as UTF-8, with SEPARATOR before each document."""
 
+import atexit
 import bz2
 import codecs
+import gc
 import gzip
 import io
 import json
 import lzma
 import re
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -173,6 +176,15 @@ def _parquet_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]
         raise DataError(f"cannot read {path} as Parquet: {error}") from None
 
 
+def _let_arrow_finish() -> None:
+    """A Parquet stream that is left early has Arrow's threads still reading ahead through a Python file.
+
+    They abort the process if the interpreter ends under them, and Arrow offers no way to join them.
+    """
+    gc.collect()
+    time.sleep(0.5)
+
+
 def _hub_records(name: str) -> Iterator[tuple[int, Any]]:
     parts = re.fullmatch(r"([\w.-]+/[\w.-]+)(?:/([^:]+))?(?::(.+))?", name.removeprefix(HUB_PREFIX))
     if not parts:
@@ -181,6 +193,8 @@ def _hub_records(name: str) -> Iterator[tuple[int, Any]]:
     try:
         import datasets
 
+        atexit.unregister(_let_arrow_finish)  # once, however many streams there are
+        atexit.register(_let_arrow_finish)
         yield from enumerate(datasets.load_dataset(repo, subset, split=split or "train", streaming=True), 1)
     except Exception as error:  # the library passes on the errors of every format and transport under it
         raise DataError(f"cannot read {name}: {' '.join(str(error).split())[:300]}") from None

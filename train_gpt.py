@@ -34,6 +34,7 @@ from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
 from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing
 from gpt_speedrun.harness.summary import verdict
+from gpt_speedrun.model.evaluate import predicted_counts
 from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.sampler import CandidateSampler
 from gpt_speedrun.optim import Router
@@ -98,8 +99,11 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
         with record_function("data"):
             tokens = corpus.train_rows(rows.start, len(rows), config.seed)  # [rows, seq_len + 1]
             batch = device.send(tokens, ranks.device)
-            # Softmax Muon's P: what the model predicts, on average, is how often each token comes.
-            router.observe(device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device))
+            if config.train.observe == "counts":  # softmax Muon's P: on average, a token is predicted as it occurs
+                seen = device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device)
+            else:
+                seen = predicted_counts(model, batch[:, :-1], stage.window)
+            router.observe(seen)
         with record_function("forward"):
             # Divided by the whole step's tokens, so gradients simply add up over micro-batches and ranks.
             share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates) / (stage.rows * config.train.seq_len)

@@ -28,6 +28,8 @@ class TrainConfig:
     windows: list[int] = field(default_factory=lambda: [0])
     # Sizes of the sampled softmax, each for an equal part of the run; 0 is the whole vocabulary, as in validation.
     candidates: list[int] = field(default_factory=lambda: [0])
+    # What softmax Muon's P is made of: the batch's token counts, or the model's predictions, which cost a second pass.
+    observe: Literal["counts", "predictions"] = "counts"
     # The validation loss to reach. The run always takes all its steps.
     target_loss: float | None = None
     # Steps between validations. null is a tenth of the run; 0 validates only at the start and the end.

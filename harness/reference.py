@@ -21,7 +21,8 @@ def comments(schema: type) -> dict[str, str]:
 
 def entries(config: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
     """Each key with its value in `config` and its meaning."""
-    meanings, kinds = comments(type(config)), get_type_hints(type(config))
+    meanings = {field.name: field.metadata["meaning"] for field in fields(config) if field.metadata}
+    meanings, kinds = meanings or comments(type(config)), get_type_hints(type(config))
     for name in (field.name for field in fields(config)):
         value = getattr(config, name)
         if is_dataclass(value):

@@ -4,11 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .gpt import GPT
+from .loss import chunk_rows
 
 PASS_TOKENS = 8192
+# A token belongs to the first band of which it has the share of the scored text.
+BANDS = {"frequent": 1e-3, "middling": 1e-4, "rare": 0.0}
+
+
+def frequency_bands(targets: np.ndarray) -> dict[str, np.ndarray]:
+    """Which of `targets` are in each band that has any. A target of -1 is in none."""
+    left, bands = targets >= 0, {}
+    shares = np.bincount(targets[left])[targets] / left.sum()
+    for band, least in BANDS.items():
+        bands[band], left = left & (shares >= least), left & (shares < least)
+    return {band: chosen for band, chosen in bands.items() if chosen.any()}
 
 
 @torch.no_grad()
@@ -17,6 +30,13 @@ def total_loss(model: GPT, inputs: np.ndarray, targets: np.ndarray, window: int)
     rows, device = max(1, PASS_TOKENS // inputs.shape[1]), model.head.weight.device
     x, y = (torch.from_numpy(array).to(device).split(rows) for array in (inputs, targets))
     return sum(model.score(*batch, window).item() for batch in zip(x, y, strict=True))
+
+
+@torch.no_grad()
+def predicted_counts(model: GPT, ids: Tensor, window: int) -> Tensor:
+    """How often the model expects each token to follow, over all the positions of `ids` [rows, time]."""
+    pieces = model.features(ids, window).flatten(0, 1).split(chunk_rows(model.vocab_size, ids.device))
+    return torch.stack([model.unembed(x).softmax(-1).sum(0) for x in pieces]).sum(0)
 
 
 @torch.no_grad()

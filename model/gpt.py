@@ -194,8 +194,10 @@ class GPT(nn.Module):
 
     def logits(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
         """[rows, time, vocabulary], for sampling and inspection. Training never forms these."""
-        z = self.head(self.features(ids, window, caches))[..., : self.vocab_size]
-        return softcap(z.float(), self.config.softcap)[0]
+        return self.unembed(self.features(ids, window, caches))
+
+    def unembed(self, x: Tensor) -> Tensor:
+        return softcap(self.head(x)[..., : self.vocab_size].float(), self.config.softcap)[0]
 
     def accelerate(self, compile: bool, windows: bool = False) -> None:
         """Take up the kernels that pass a trial on this device, and compile. `notices` says how the trials went."""

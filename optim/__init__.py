@@ -4,7 +4,11 @@ The classes are imported on first use, so that reading `optim.config` does not i
 """
 
 from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 from typing import TYPE_CHECKING
+
+from .limits import OptimError
 
 if TYPE_CHECKING:
     from .adamw import AdamW
@@ -17,19 +21,19 @@ if TYPE_CHECKING:
 
 __all__ = ["SOAP", "AdamW", "Muon", "Router", "RowAdam", "Shampoo", "SoftmaxMuon"]
 
-# An optimizer's name in a config, which is also its module's, and its class.
-OPTIMIZERS = {
-    "adamw": "AdamW",
-    "muon": "Muon",
-    "row_adam": "RowAdam",
-    "shampoo": "Shampoo",
-    "soap": "SOAP",
-    "softmax_muon": "SoftmaxMuon",
-}
+
+def class_in(module: str) -> type:
+    """The class that a module is named after, as `row_adam` is after RowAdam."""
+    wanted = module.replace("_", "").lower()
+    path = Path(__file__).with_name(f"{module}.py")
+    for name, value in vars(import_module(f".{module}", __name__)).items() if path.exists() else ():
+        if name.lower() == wanted and isinstance(value, type):
+            return value
+    raise OptimError(f"the optimizer {module} needs a class {module.title().replace('_', '')} in {path}")
 
 
 def __getattr__(name: str) -> type:
-    for module, exported in {**OPTIMIZERS, "router": "Router"}.items():
-        if exported == name:
-            return getattr(import_module(f".{module}", __name__), name)
+    for module in iter_modules(__path__):
+        if name[0].isupper() and module.name.replace("_", "") == name.lower():
+            return class_in(module.name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,9 +6,10 @@ The defaults suit a model of width 128 at 4,096 tokens a step. A learning rate o
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
+from .choices import choice, settings
 from .limits import OptimError, check_limits
 
-__all__ = ["ROLES", "OptimConfig", "OptimError", "ScheduleConfig"]
+__all__ = ["ROLES", "OptimConfig", "OptimError", "ScheduleConfig", "settings"]
 
 ROLES = ("hidden", "head", "embedding", "ngram", "vector")
 
@@ -127,7 +128,9 @@ class SoftmaxMuonConfig:
     weight_decay: float = 0.0
     # Share of the uniform distribution in P, which bounds the step of rare tokens. 1 removes the curvature.
     mix: float = 0.5
-    # Decay of P, the running mean of the model's predictions.
+    # The observed distribution is raised to this power before the mix. Below 1 it is flatter.
+    power: float = 1.0
+    # Decay of the observed distribution's running mean.
     probability_beta: float = 0.9
     # Added to K's eigenvalues, as a fraction of their mean.
     damping: float = 1e-4
@@ -135,10 +138,10 @@ class SoftmaxMuonConfig:
     iterations: int = 6
 
 
-@dataclass
+@choice
 class HiddenConfig:
     # The optimizer of the attention and MLP matrices.
-    use: Literal["muon", "soap", "shampoo", "adamw"] = "muon"
+    use: str = "muon"
     # Settings for use=muon.
     muon: MuonConfig = field(default_factory=MuonConfig)
     # Settings for use=soap.
@@ -147,12 +150,13 @@ class HiddenConfig:
     shampoo: ShampooConfig = field(default_factory=ShampooConfig)
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.006, beta1=0.9))
+    # Your own, in optim/lion.py, takes one line here: lion = settings(lr=0.002, beta=0.9)
 
 
-@dataclass
+@choice
 class HeadConfig:
     # The optimizer of the unembedding.
-    use: Literal["softmax_muon", "adamw", "muon", "soap"] = "softmax_muon"
+    use: str = "softmax_muon"
     # Settings for use=softmax_muon.
     softmax_muon: SoftmaxMuonConfig = field(default_factory=SoftmaxMuonConfig)
     # Settings for use=adamw.
@@ -163,20 +167,20 @@ class HeadConfig:
     soap: SoapConfig = field(default_factory=lambda: SoapConfig(lr=0.008, beta1=0.8, beta2=0.99))
 
 
-@dataclass
+@choice
 class TableConfig:
     # The optimizer of these tables. row_adam updates only the rows that a batch touched.
-    use: Literal["adamw", "row_adam"] = "adamw"
+    use: str = "adamw"
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.3))
     # Settings for use=row_adam.
     row_adam: RowAdamConfig = field(default_factory=RowAdamConfig)
 
 
-@dataclass
+@choice
 class VectorConfig:
     # The optimizer of gains, biases and scalars.
-    use: Literal["adamw"] = "adamw"
+    use: str = "adamw"
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.015))
 
@@ -229,7 +233,7 @@ class OptimConfig:
     def arguments(self, role: str) -> dict[str, Any]:
         """The keyword arguments of the role's optimizer."""
         section = getattr(self, role)
-        settings = asdict(getattr(section, section.use))
-        if "beta1" in settings:
-            settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
-        return settings
+        values = asdict(getattr(section, section.use))
+        if {"beta1", "beta2"} <= values.keys():
+            values["betas"] = (values.pop("beta1"), values.pop("beta2"))
+        return values

@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import OPTIMIZERS
+from . import class_in
 from .config import OptimConfig, OptimError
 from .sharding import Bundle, Ranks, RowShard, Shard, SparseShard, balance, wait
 from .stacked import matrix_shape
@@ -41,7 +40,7 @@ class Route:
 
     def reset(self) -> None:
         """A new optimizer, with the state of this rank's pieces already allocated."""
-        kind = getattr(import_module(f".{self.name}", __package__), OPTIMIZERS[self.name])
+        kind = class_in(self.name)
         offered = {  # the optimizer gets those that it takes
             "dtype": self.dtype,
             "process_group": self.ranks.group,

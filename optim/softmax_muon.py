@@ -1,6 +1,7 @@
 """Softmax Muon: Muon for the unembedding, with the step measured by the KL divergence between predictions."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,11 +13,13 @@ from .limits import OptimError
 from .newton_schulz import inverse_root
 from .products import gram, product
 
+ROUNDED_ROOT_FROM = 0.05  # the damping from which K's root spans so little that it can be applied in half precision
+
 
 class SoftmaxMuon(Optimizer):
     """https://steepishdescent.com/2026/02/21/softmax-muon/. For W of n tokens by d, and X, Muon's look-ahead:
 
-        P = (1 − mix) (running mean of what `observe` was given) + mix / n
+        P = (1 − mix) Q + mix / n       Q ∝ (running mean of what `observe` was given) ^ power
         B = C diag(1/P) C X             C subtracts the mean over the vocabulary
         K = Xᵀ B                        d × d, damped
         W ← (1 − ηλ)W − η B K^(−½) / √d
@@ -40,6 +43,7 @@ class SoftmaxMuon(Optimizer):
         nesterov: bool = True,
         weight_decay: float = 0.0,
         mix: float = 0.5,
+        power: float = 1.0,
         probability_beta: float = 0.9,
         damping: float = 1e-4,
         iterations: int = 6,
@@ -53,6 +57,7 @@ class SoftmaxMuon(Optimizer):
             "nesterov": nesterov,
             "weight_decay": weight_decay,
             "mix": mix,
+            "power": power,
             "probability_beta": probability_beta,
             "damping": damping,
             "iterations": iterations,
@@ -61,13 +66,12 @@ class SoftmaxMuon(Optimizer):
         super().__init__(params, defaults)
         self.process_group, self.first_row = process_group, first_row
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = [{"power": 1.0} | group for group in state_dict["param_groups"]]  # release 0.1.0 saved none
+        super().load_state_dict(state_dict | {"param_groups": groups})
+
     def initial_state(self, param: Tensor, group: Group) -> State:
-        return {
-            "vocabulary": 0,
-            "momentum": zeros(param, *param.shape),
-            "probabilities": zeros(param, len(param)),
-            "mass": zeros(param),  # the sum of `probabilities` over all ranks, which nears 1 as the mean fills
-        }
+        return {"vocabulary": 0, "momentum": zeros(param, *param.shape), "probabilities": zeros(param, len(param))}
 
     @torch.no_grad()
     def observe(self, probabilities: Tensor) -> None:
@@ -84,13 +88,12 @@ class SoftmaxMuon(Optimizer):
                         f"not a tensor of shape {tuple(probabilities.shape)}"
                     )
                 state = self.state_of(param, group)
-                seen = self._summed(probabilities.to(state["mass"], copy=True))
+                seen = self._summed(probabilities.to(state["probabilities"], copy=True))
                 total = seen.sum()
                 weight = total.sign() * (1 - group["probability_beta"])  # all zeros say nothing
                 mine = seen[self.first_row :][: len(param)] / total.clamp_min(1e-30)
                 state["vocabulary"] = len(seen)
                 state["probabilities"][: len(mine)].lerp_(mine, weight)
-                state["mass"].lerp_(torch.ones_like(total), weight)
 
     def update(self, group: Group, params: list[Tensor]) -> None:
         for param in params:
@@ -105,18 +108,20 @@ class SoftmaxMuon(Optimizer):
         real = slice(max(0, n - self.first_row))
         weight, momentum = param.detach()[real], state["momentum"][real]
         grad = param.grad[real].to(momentum.dtype)
-        p = state["probabilities"][real] * ((1 - group["mix"]) / state["mass"].clamp_min(1e-30)) + group["mix"] / n
+        q = state["probabilities"][real].pow(group["power"])
+        p = q * ((1 - group["mix"]) / self._summed(q.sum()).clamp_min(1e-30)) + group["mix"] / n
         scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
 
         momentum.lerp_(grad, 1 - group["momentum"])
         y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
         y.sub_(self._summed(y.sum(0)) / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
         # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
-        # Neither K nor its root is ever rounded to half precision, which would bury K's small eigenvalues.
-        slabs = math.gcd(len(y), 2 if y.is_cpu else 8)
-        k = gram(y.to(group["dtype"] or y.dtype).reshape(slabs, len(y) // slabs, width), 1, y.dtype)
+        # It is never rounded to half precision, which would bury its small eigenvalues.
+        slabs, rounded = math.gcd(len(y), 2 if y.is_cpu else 8), y.to(group["dtype"] or y.dtype)
+        k = gram(rounded.reshape(slabs, len(y) // slabs, width), 1, y.dtype)
         root = _damped_inverse_root(self._summed(k.sum(0, keepdim=True)), group["damping"], group["iterations"])
-        y = product(y[None], root)[0]  # D = C diag(P)^(−½) Y K^(−½)
+        operand = rounded if group["damping"] >= ROUNDED_ROOT_FROM else y
+        y = product(operand[None], root.to(operand.dtype))[0].to(y.dtype)  # D = C diag(P)^(−½) Y K^(−½)
         scale *= lr / width**0.5
         if group["weight_decay"]:
             weight.mul_(1 - lr * group["weight_decay"])

@@ -24,15 +24,18 @@ def arguments(parser: ArgumentParser) -> None:
     task.add_argument("--hellaswag", nargs="?", const="", metavar="FILE", help="from Hugging Face, or from JSON Lines")
     parser.add_argument("--limit", type=int, metavar="N", help="score only the first N tokens or questions")
     parser.add_argument("--seq-len", type=int, metavar="N", help="a shorter context than the model was trained at")
+    parser.add_argument("--by-frequency", action="store_true", help="also the loss on frequent and rare tokens apart")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
+    import numpy as np
+
     from gpt_speedrun.data import open_corpus, read_tokens
     from gpt_speedrun.data.loader import scoring_rows
     from gpt_speedrun.harness.progress import warn
     from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
-    from gpt_speedrun.model.evaluate import total_loss
+    from gpt_speedrun.model.evaluate import frequency_bands, total_loss
 
     model, tokenizer, config = trained
     seq_len = args.seq_len or model.context
@@ -53,7 +56,12 @@ def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
         targets.ravel()[args.limit or targets.size :] = -1
     nats, scored = total_loss(model, inputs, targets, config.train.windows[-1]), targets[targets >= 0]
     size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
-    return {"tokens": len(scored), "loss": nats / len(scored), "bits_per_byte": nats / math.log(2) / max(size, 1)}
+    figures = {"tokens": len(scored), "loss": nats / len(scored), "bits_per_byte": nats / math.log(2) / max(size, 1)}
+    if args.by_frequency:
+        for band, chosen in frequency_bands(targets).items():
+            nats = total_loss(model, inputs, np.where(chosen, targets, -1), config.train.windows[-1])
+            figures |= {f"{band}_tokens": int(chosen.sum()), f"{band}_loss": nats / int(chosen.sum())}
+    return figures
 
 
 def score_hellaswag(trained: "Trained", args: Namespace) -> dict[str, float]:
@@ -78,7 +86,9 @@ def run(args: Namespace) -> None:
     for option, value in (("--limit", args.limit), ("--seq-len", args.seq_len)):
         if value is not None and value < 1:
             raise UsageError(f"{option} is {value}; it must be at least 1")
+    if args.by_frequency and args.hellaswag is not None:
+        raise UsageError("--by-frequency divides the loss on text, and --hellaswag has none; give one of them")
     from gpt_speedrun.scripts.export import load
 
     figures = (score_text if args.hellaswag is None else score_hellaswag)(load(args.run), args)
-    print(json.dumps(figures) if args.json else "\n".join(f"{name:<14}{round(x, 4)}" for name, x in figures.items()))
+    print(json.dumps(figures) if args.json else "\n".join(f"{name:<16}{round(x, 4)}" for name, x in figures.items()))

@@ -125,3 +125,28 @@ def test_stepping_before_observing_is_an_error():
 def test_a_distribution_of_the_wrong_shape_is_refused(shape):
     with pytest.raises(OptimError, match="1 to 6 probabilities"):
         SoftmaxMuon([torch.zeros(6, 2)]).observe(torch.ones(shape))
+
+
+def test_power_tempers_the_distribution_before_the_mix():
+    grad, p = problem(20, 4)
+    torch.testing.assert_close(direction(grad, p, power=0.5), direction(grad, p.sqrt()))
+
+
+@pytest.mark.parametrize("rank", [1, 128])
+def test_a_well_damped_root_survives_half_precision(rank):
+    grad, p = problem(512, rank)
+    grad = grad * torch.logspace(0, -2, rank) @ problem(rank, 128, 1)[0]
+    exact = direction(grad, p, damping=0.1)
+    assert (direction(grad.float(), p, damping=0.1, dtype=torch.bfloat16) - exact).norm() < 0.1 * exact.norm()
+
+
+def test_a_state_saved_without_power_loads():
+    grad, p = problem(6, 2)
+    w = torch.zeros(6, 2).double()
+    w.grad, optimizer = grad, SoftmaxMuon([w], 2**0.5, power=0.5)
+    optimizer.observe(p)
+    saved = optimizer.state_dict()
+    del saved["param_groups"][0]["power"]
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    torch.testing.assert_close(-w, direction(grad, p))

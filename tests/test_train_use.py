@@ -4,6 +4,7 @@ import json
 import math
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from forking import Run
@@ -12,7 +13,7 @@ from running import TINY, summary
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES
 from gpt_speedrun.harness.commands import dispatch
-from gpt_speedrun.model.evaluate import ending_losses
+from gpt_speedrun.model.evaluate import BANDS, ending_losses, frequency_bands, predicted_counts
 from gpt_speedrun.model.generate import generate
 from gpt_speedrun.scripts.export import load
 
@@ -98,3 +99,26 @@ def test_profile_names_each_phase_and_writes_a_trace(command, tmp_path):
     assert any(
         event.get("name") == "backward" for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     )
+
+
+def test_eval_by_frequency_divides_the_loss(trained, command):
+    figures = json.loads(command("eval", trained, "--text", json.__file__, "--by-frequency", "--json"))
+    bands = [band for band in BANDS if f"{band}_loss" in figures]
+    assert len(bands) > 1 and figures["frequent_loss"] < figures[f"{bands[-1]}_loss"]
+    assert sum(figures[f"{band}_tokens"] for band in bands) == figures["tokens"]
+    nats = sum(figures[f"{band}_tokens"] * figures[f"{band}_loss"] for band in bands)
+    assert nats == pytest.approx(figures["tokens"] * figures["loss"], rel=1e-5)
+
+
+def test_bands_follow_each_tokens_share():
+    targets = np.array([0] * 19_969 + [1] * 20 + [2] * 10 + [3] + [-1] * 5)
+    assert {band: set(targets[at]) for band, at in frequency_bands(targets).items()} == {
+        "frequent": {0, 1},
+        "middling": {2},
+        "rare": {3},
+    }
+
+
+def test_predicted_counts_sum_the_models_distributions(trained):
+    model, ids = load(trained).model, torch.arange(48).view(3, 16)
+    torch.testing.assert_close(predicted_counts(model, ids, 8), model.logits(ids, 8).softmax(-1).sum((0, 1)))

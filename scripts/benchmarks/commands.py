@@ -21,9 +21,20 @@ from gpt_speedrun.harness.config_files import settings, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.run_folder import CONFIG, FORMAT, METRICS, SUMMARY
 from gpt_speedrun.harness.summary import outcome
+from gpt_speedrun.scripts.benchmarks._process import SPEEDRUN, measure
 
-SPEEDRUN = [sys.executable, "-m", "gpt_speedrun.scripts"]
-RUNS, STEPS, SHORT = 1000, 500, 12
+STEPS, SHORT = 500, 12
+# What one would write in place of `compare`: each config's mean time, tested against the first's.
+PLAIN_COMPARE = """
+import collections, json, pathlib, sys, scipy.stats, yaml
+groups = collections.defaultdict(list)
+for run in pathlib.Path(sys.argv[1]).iterdir():
+    config = yaml.load((run / "config.yaml").read_text(), yaml.CSafeLoader)
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").open()]
+    groups[str(config | {"seed": 0})].append(rows[-1]["train_seconds"])
+for times in groups.values():
+    print(sum(times) / len(times), scipy.stats.ttest_ind(times, next(iter(groups.values()))).pvalue)
+"""
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -42,10 +53,12 @@ def run(args: Namespace) -> None:
             for words in ["train", "train.stpes=1"], ["race", "train.stpes=1,2"], ["sweep", "train.stpes=1,2"]:
                 _show(f"{words[0]} with a misspelt key", _time(words, status=2), 0.5)
         if args.only in (None, "compare"):
-            for configs in 200, RUNS:
-                folder = Path(scratch, str(configs))
-                _write_runs(folder, configs)
-                _show(f"compare, {RUNS:,} runs of {configs:,} configs", _time(["compare", str(folder)], repeats=3), 3)
+            for runs, configs in (10, 2), (1000, 200), (1000, 1000), (10_000, 200):
+                folder = Path(scratch, f"{runs} of {configs}")
+                _write_runs(folder, runs, configs)
+                seconds, plain = _time(["compare", str(folder)], repeats=3), [sys.executable, "-c", PLAIN_COMPARE]
+                remark = f"a plain script: {measure([*plain, str(folder)]).seconds:.2f}"
+                _show(f"compare, {runs:,} runs of {configs:,} configs", seconds, 3 if runs == 1000 else None, remark)
         if args.only in (None, "reruns"):
             _time_reruns(args.config or [DEFAULT_RECIPE], Path(scratch))
 
@@ -56,20 +69,13 @@ def _show(label: str, seconds: float, goal: float | None, remark: str = "") -> N
 
 def _time(words: Sequence[str], status: int = 0, repeats: int = 5) -> float:
     """The median of the seconds that a command takes."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        done = subprocess.run([*SPEEDRUN, *words], capture_output=True, text=True)
-        times.append(time.perf_counter() - start)
-        if done.returncode != status:
-            raise UsageError(f"`speedrun {' '.join(words)}` ended with status {done.returncode}: {done.stderr[-200:]}")
-    return median(times)
+    return median(measure([*SPEEDRUN, *words], status).seconds for _ in range(repeats))
 
 
-def _write_runs(folder: Path, configs: int) -> None:
+def _write_runs(folder: Path, runs: int, configs: int) -> None:
     """Made-up run folders with whole configs, a training loss at every step, and ten validations."""
     config_yaml, noise = to_yaml(load([DEFAULT_RECIPE, "seed=123456789", "train.steps=987654321"])), random.Random(0)
-    for number in range(RUNS):
+    for number in range(runs):
         steps, pace, offset = STEPS + number % configs // 2, noise.gauss(0.03, 0.001), noise.gauss(0, 0.01)
         rows = []
         for step in range(steps + 1):

@@ -4,9 +4,6 @@
 until its tokens are on disk, and again from `map` on, when the documents are already in an Arrow file.
 """
 
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
@@ -17,6 +14,7 @@ from pathlib import Path
 from gpt_speedrun.data import DataConfig, DataError, Tokenizer
 from gpt_speedrun.data.bulk import SEPARATOR, usable_cores
 from gpt_speedrun.data.sources import find_text
+from gpt_speedrun.scripts.benchmarks._process import SPEEDRUN, measure
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -31,7 +29,8 @@ def run(args: Namespace) -> None:
         folder = Path(scratch)
         files = _write_text(args.source, args.megabytes, folder)
         print(f"{args.megabytes:g} MB of text on {usable_cores()} cores")
-        ours = [_time_prepare(folder / name, folder / f"shards of {name}") for name in ("many", "one.txt")]
+        texts = folder / "many", folder / "one.txt"
+        ours = [measure([*SPEEDRUN, "prepare", text, "--out", f"{text}.shards"]) for text in texts]
         for label, (seconds, peak) in zip((f"{files:,} files", "one file"), ours, strict=True):
             print(f"{f'prepare, {label}':<30}{seconds:7.2f} s, peak memory {peak:.0f} MB")
         if not args.no_peer:
@@ -56,18 +55,6 @@ def _endless(source: list[str]) -> Iterator[bytes]:
     if not any(text.read_local()):
         raise DataError(f"{', '.join(source)} holds no local text to repeat; give files, or stdlib")
     return (part.removeprefix(SEPARATOR) for _ in count() for part in text.read_local())
-
-
-def _time_prepare(source: Path, out: Path) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes."""
-    command = [sys.executable, "-m", "gpt_speedrun.scripts", "prepare", str(source), "--out", str(out)]
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def _time_nanogpt(folder: Path) -> tuple[float, float]:

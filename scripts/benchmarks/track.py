@@ -21,10 +21,9 @@ from gpt_speedrun.data import DataConfig, prepare
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
 from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching
+from gpt_speedrun.scripts.benchmarks._process import PEER_ENVIRONMENT
 
 VOCAB_SIZE = 8192
-# The trainer sets its allocator like this by itself. A peer without it loses a third of each step to page faults.
-PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def arguments(parser: ArgumentParser) -> None:

@@ -28,8 +28,8 @@ optim:
     shampoo: {lr: 0.008}
     adamw: {lr: 0.008}
   head:
-    softmax_muon: {lr: 0.065, mix: 0.7}
-    adamw: {lr: 0.02}
+    softmax_muon: {lr: 0.08, momentum: 0.75, mix: 0.1, power: 0.5, probability_beta: 0.98, damping: 0.1, iterations: 5}
+    adamw: {lr: 0.017, beta1: 0.2, beta2: 0.99, eps: 3.0e-7}
   embedding:
     use: row_adam
     row_adam: {lr: 0.6, beta2: 0.6}

@@ -11,5 +11,5 @@ optim:
     muon: {lr: 0.03, momentum: 0.9}
     soap: {lr: 0.005}
   head:
-    softmax_muon: {lr: 0.05}
-    adamw: {lr: 0.012}
+    softmax_muon: {lr: 0.055}
+    adamw: {lr: 0.012, beta1: 0.5, beta2: 0.999, eps: 1.0e-10}

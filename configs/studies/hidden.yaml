@@ -1,0 +1,22 @@
+# Where the hidden matrices' optimizer shows (docs/findings.md): bytes, and no tables or hints to do the learning.
+# Give it data.source.
+data:
+  vocab_size: 257
+  val_tokens: 131072
+model:
+  layers: 3
+  width: 96
+  head_dim: 48
+  mlp_ratio: 4
+  value_embeddings: 0
+  ngrams: 0
+  unigram_bias: true
+train:
+  steps: 400
+  seq_len: 64
+  batch_tokens: 4096
+  val_every: 0
+  log_every: 20
+optim:
+  head.use: adamw
+  schedule: {warmup: 0.1, cooldown: 0.7, floor: 0.05}

@@ -1,0 +1,7 @@
+# SOAP-Muon, tuned on hidden.yaml.
+extends: hidden.yaml
+optim:
+  hidden:
+    use: soap
+    soap: {lr: 0.048, beta1: 0.72, weight_decay: 0.02, one_sided: false, orthogonalize: true}
+  schedule.warmup: 0.01

@@ -24,12 +24,14 @@ train:
 optim:
   hidden:
     muon: {lr: 0.05, momentum: 0.85, iterations: 3}
-    soap: {lr: 0.008}
-    shampoo: {lr: 0.008}
-    adamw: {lr: 0.008}
+    soap: {lr: 0.008, beta1: 0.72, beta2: 0.9, one_sided: false}
+    shampoo: {lr: 0.008, beta1: 0.72, beta2: 0.9}
+    adamw: {lr: 0.008, beta1: 0.8}
   head:
     softmax_muon: {lr: 0.08, momentum: 0.75, mix: 0.1, power: 0.5, probability_beta: 0.98, damping: 0.1, iterations: 5}
     adamw: {lr: 0.017, beta1: 0.2, beta2: 0.99, eps: 3.0e-7}
+    muon: {lr: 0.07}
+    soap: {lr: 0.006, beta1: 0.5}
   embedding:
     use: row_adam
     row_adam: {lr: 0.6, beta2: 0.6}

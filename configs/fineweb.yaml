@@ -33,6 +33,7 @@ optim:
   # The record sums each rank's 49,152 losses, with an epsilon of 1e-10. Ours is a mean, so that is 1e-10 / 49152.
   head:
     use: softmax_muon  # optim.head.use=adamw is the record's own, with the settings below
+    softmax_muon: {power: 0.5, mix: 0.1, probability_beta: 0.98}
     adamw: {lr: 0.008, beta1: 0.8, beta2: 0.95, eps: 2.0e-15}
   embedding:
     use: adamw

@@ -28,6 +28,7 @@ optim:
     muon: {lr: 0.02}
   head:
     use: softmax_muon
+    softmax_muon: {power: 0.5, mix: 0.1, probability_beta: 0.98}
   embedding:
     use: row_adam
     row_adam: {lr: 0.5}

@@ -67,7 +67,8 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        groups = [self.defaults | group for group in state_dict["param_groups"]]  # for settings newer than the state
+        super().load_state_dict(state_dict | {"param_groups": groups})
         # torch has cast the state to each parameter's dtype, and shares memory with `state_dict` where it did not.
         saved = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         params = chain.from_iterable(group["params"] for group in self.param_groups)

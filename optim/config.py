@@ -78,6 +78,8 @@ class SoapConfig:
     refresh_every: int = 10
     # How a basis is refreshed: one power step and a QR, or a new eigendecomposition.
     refresh: Literal["power", "eigh"] = "power"
+    # Refresh at every step at first, and then four times in each doubling of the steps, until that is refresh_every.
+    refresh_ramp: bool = False
     # Refresh different matrices on different steps, which evens out the step time.
     stagger: bool = False
     # Rotate only each matrix's shorter side.
@@ -110,6 +112,8 @@ class ShampooConfig:
     damping: float = 1e-4
     # Steps between refreshes of the inverse roots.
     refresh_every: int = 10
+    # Refresh at every step at first, and then four times in each doubling of the steps, until that is refresh_every.
+    refresh_ramp: bool = False
     # Refresh different matrices on different steps, which evens out the step time.
     stagger: bool = False
     # A side longer than this is not preconditioned.

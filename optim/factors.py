@@ -46,6 +46,8 @@ class FactoredOptimizer(StackedOptimizer):
         A staggered parameter's turn follows from its place in the group, whichever others have gradients.
         """
         every = group["refresh_every"]
+        if group["refresh_ramp"]:  # the factors change fastest at first, and start at zero if the model's outputs do
+            every = min(every, 2 ** max(0, step.bit_length() - 3))
         if not group["stagger"]:
             return [] if step % every else [stack.state]
         turns = {id(param) for param in group["params"][step % every :: every]}

@@ -1,7 +1,6 @@
 """Softmax Muon: Muon for the unembedding, with the step measured by the KL divergence between predictions."""
 
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -65,10 +64,6 @@ class SoftmaxMuon(Optimizer):
         }
         super().__init__(params, defaults)
         self.process_group, self.first_row = process_group, first_row
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups = [{"power": 1.0} | group for group in state_dict["param_groups"]]  # release 0.1.0 saved none
-        super().load_state_dict(state_dict | {"param_groups": groups})
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         return {"vocabulary": 0, "momentum": zeros(param, *param.shape), "probabilities": zeros(param, len(param))}

@@ -21,7 +21,11 @@ def arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s CONFIG... [key=value ...] [key=a,b,c ...] [options]"
     parser.add_argument("word", nargs="+", metavar="CONFIG", help="configs, settings, and settings with alternatives")
     parser.add_argument("--seeds", type=at_least(1), default=5, metavar="N", help="runs of each config (default: 5)")
-    parser.add_argument("--fit", action="store_true", help="first find each config's fewest steps to the target")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--fit", action="store_true", help="first find each config's fewest steps to the target")
+    length.add_argument(
+        "--interpolate", action="store_true", help="like --fit, with no search: from train.steps and 80%% of it"
+    )
     launch_arguments(parser)
 
 
@@ -50,7 +54,7 @@ def run(args: Namespace) -> None:
     seeds = range(first, first + args.seeds)
 
     from gpt_speedrun.harness.analysis.comparison import compare
-    from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
+    from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race, interpolated_race
     from gpt_speedrun.harness.analysis.groups import unique
     from gpt_speedrun.harness.analysis.plot import draw
     from gpt_speedrun.harness.analysis.runner import tell
@@ -61,6 +65,8 @@ def run(args: Namespace) -> None:
         runner = launcher.runner("race", entries)
         if args.fit:
             groups, notes = fitted_race(runner, entries, target, seeds, args.alpha)
+        elif args.interpolate:
+            groups, notes = interpolated_race(runner, entries, seeds), []
         else:
             groups, notes = runner.interleave(entries, seeds), []
 

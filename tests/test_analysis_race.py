@@ -218,3 +218,12 @@ def test_a_real_sweep(tmp_path, text):
     result = json.loads(running.speedrun("sweep", *words, "--ranks=1", "--out", tmp_path, "--json").stdout)
     assert [trial["failure"] for trial in result["trials"]] == [None, "diverged"]
     assert load([result["config"]]).optim.embedding.adamw.lr == 0.1
+
+
+def test_interpolating_finds_each_length_with_two_runs_a_seed(ask):
+    trainer = Trainer(lambda settings: by_optimizer(settings) / 2, noise=0.001)
+    result = ask(trainer, "race", *SMALL, "optim.hidden.use=soap,muon", "--interpolate", "--seeds=3", "--json")
+    assert sorted(run["train.steps"] for run in trainer.launched) == [80] * 6 + [100] * 6
+    wanted = [100 * math.exp((offset - 0.05) / SLOPE) for offset in (0, -0.05)]
+    assert [row["steps_to_target"]["mean"] for row in result["groups"]] == pytest.approx(wanted, rel=0.01)
+    assert result["winner"] == "muon"

@@ -265,3 +265,16 @@ def test_a_gpus_way_of_summing_rows_agrees_with_a_cpus(ids):
     for named, sums, norms in sum_by_sorting(ids, values), sum_in_place(ids, values, 10):
         torch.testing.assert_close(torch.zeros_like(dense).index_add_(0, named, sums), dense)
         torch.testing.assert_close(norms, dense.norm(dim=1)[named])
+
+
+@pytest.mark.parametrize(("make", "kind", "first"), [(SOAP, "basis", 0), (Shampoo, "root", 1)])
+def test_the_refresh_period_ramps_up_to_its_setting(make, kind, first):
+    param, changes, last = torch.zeros(4, 4), [], torch.eye(4)
+    optimizer = make([param], refresh_every=8, refresh_ramp=True)
+    for step, grad in enumerate(torch.randn(82, 4, 4, generator=torch.Generator().manual_seed(0)), first):
+        param.grad = grad
+        optimizer.step()
+        if not torch.equal(now := optimizer.state[param][f"left_{kind}"].clone(), last):
+            changes.append(step)
+        last = now
+    assert changes == [*range(first, 8), *range(8, 16, 2), *range(16, 32, 4), *range(32, 81, 8)]

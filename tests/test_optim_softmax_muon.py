@@ -143,7 +143,7 @@ def test_a_well_damped_root_survives_half_precision(rank):
 def test_a_state_saved_without_power_loads():
     grad, p = problem(6, 2)
     w = torch.zeros(6, 2).double()
-    w.grad, optimizer = grad, SoftmaxMuon([w], 2**0.5, power=0.5)
+    w.grad, optimizer = grad, SoftmaxMuon([w], 2**0.5)
     optimizer.observe(p)
     saved = optimizer.state_dict()
     del saved["param_groups"][0]["power"]

@@ -1,6 +1,6 @@
 # AdamW, tuned on hidden.yaml.
 extends: hidden.yaml
-train.steps: 800
+train.steps: 1040
 optim:
   hidden:
     use: adamw

@@ -12,9 +12,10 @@ model:
   ngrams: 0
   unigram_bias: true
 train:
-  steps: 400
+  steps: 480
   seq_len: 64
   batch_tokens: 4096
+  target_loss: 1.6
   val_every: 0
   log_every: 20
 optim:

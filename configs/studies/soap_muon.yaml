@@ -1,5 +1,6 @@
 # SOAP-Muon, tuned on hidden.yaml.
 extends: hidden.yaml
+train.steps: 440
 optim:
   hidden:
     use: soap

@@ -110,6 +110,16 @@ def fitted_race(
     return groups, notes
 
 
+def interpolated_race(runner: Runner, entries: Sequence[Entry], seeds: range) -> list[Group]:
+    """The last part of a fitted race, for lengths that are already known to be about right."""
+    lengths = [entry.settings["train.steps"] for entry in entries]
+    cuts = [math.ceil(CUT * steps) for steps in lengths]
+    groups = runner.interleave(list(map(at_length, [*entries, *entries], lengths + cuts)), seeds)
+    for group, shorter in zip(groups, groups[len(entries) :], strict=False):
+        group.shorter = shorter
+    return groups[: len(entries)]
+
+
 def search_seeds(seeds: range) -> list[int]:
     """Seeds far from those that confirm, so that a search is reused when more of those are asked for."""
     return [(seeds.start + 1_000_000 + i) % 2**32 for i in range(SEARCH_SEEDS)]

@@ -83,7 +83,7 @@ def _entries(args: Namespace, device: Any) -> dict[str, Callable[[], Callable[[]
     entries = {
         "Muon, bf16": partial(hidden, partial(Muon, weight_decay=0.1, dtype=bf16)),
         "torch.optim.Muon, bf16": partial(hidden, partial(torch.optim.Muon, lr=0.02, weight_decay=0.1)),
-        "SOAP as in the recipes, bf16": partial(hidden, partial(SOAP, **config.arguments("hidden"), dtype=bf16)),
+        "SOAP one-sided, bf16": partial(hidden, partial(SOAP, **config.arguments("hidden"), dtype=bf16)),
         "SOAP exact, bf16": partial(hidden, partial(SOAP, **paper, dtype=bf16)),
         "SOAP exact, fp32": partial(hidden, partial(SOAP, **paper)),
     }

@@ -1,0 +1,3 @@
+# SOAP with a new eigendecomposition at each refresh.
+extends: soap.yaml
+optim.hidden.soap: {refresh: eigh}

@@ -58,7 +58,7 @@ class Parts(NamedTuple):
 @contextmanager
 def set_up(config: Config) -> Iterator[Parts]:
     """Open the data, join the other ranks, and build the model and its optimizers."""
-    device.tune_process(config.train)
+    device.tune_process(config.train.deterministic)
     ranks = Ranks.from_environment()
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
     corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)

@@ -21,7 +21,7 @@ from .errors import UsageError
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
-def tune_process(config: TrainConfig) -> None:
+def tune_process(deterministic: bool = False) -> None:
     """Call before any tensor work: worker threads copy the floating-point mode when they start."""
     torch.set_flush_denormal(True)
     if platform.libc_ver()[0] == "glibc":
@@ -29,7 +29,7 @@ def tune_process(config: TrainConfig) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**27)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    if config.deterministic:
+    if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 

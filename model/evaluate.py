@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .gpt import GPT
 from .loss import chunk_rows
 
-PASS_TOKENS = 8192
+PASS_TOKENS = 2048
 # A token belongs to the first band of which it has the share of the scored text.
 BANDS = {"frequent": 1e-3, "middling": 1e-4, "rare": 0.0}
 

@@ -88,7 +88,9 @@ def run(args: Namespace) -> None:
             raise UsageError(f"{option} is {value}; it must be at least 1")
     if args.by_frequency and args.hellaswag is not None:
         raise UsageError("--by-frequency divides the loss on text, and --hellaswag has none; give one of them")
+    from gpt_speedrun.harness.device import tune_process
     from gpt_speedrun.scripts.export import load
 
+    tune_process()
     figures = (score_text if args.hellaswag is None else score_hellaswag)(load(args.run), args)
     print(json.dumps(figures) if args.json else "\n".join(f"{name:<16}{round(x, 4)}" for name, x in figures.items()))

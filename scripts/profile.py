@@ -11,6 +11,8 @@ from gpt_speedrun.configs.schema import load
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.run_folder import new_folder_name
 
+UNTRACED = 2  # the first steps, in which the optimizers arrange their state
+
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("config", nargs="*", metavar="CONFIG", help="a YAML file or a recipe; then key=value settings")
@@ -34,12 +36,12 @@ def run(args: Namespace) -> None:
     with train_gpt.set_up(config) as parts:
         train_gpt.warm_up(parts)
         samplers, ranks = train_gpt.count_tokens(parts, 0), parts.ranks
-        steps = [min(step, config.train.steps - 1) for step in range(2 * args.steps)]
-        for step in steps[: args.steps]:  # the first steps allocate the optimizers' state
+        steps = [min(step, config.train.steps - 1) for step in range(UNTRACED + args.steps)]
+        for step in steps[:UNTRACED]:
             train_gpt.train_step(parts, samplers, step)
         ranks.synchronize()
         with profile() as trace, record_function(STEP):
-            for step in steps[args.steps :]:
+            for step in steps[UNTRACED:]:
                 train_gpt.train_step(parts, samplers, step)
             ranks.synchronize()
         if ranks.rank == 0:

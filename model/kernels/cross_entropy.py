@@ -14,6 +14,8 @@ logits are read once. The Triton version writes the slopes over z.
 import torch
 from torch import Tensor
 
+CACHED = 2**18  # logits that an uncompiled CPU takes at once, so that its many passes over them stay in the cache
+
 
 def softcap(z: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     """c·z/√(z² + c²) and its derivative; the identity when c is 0."""
@@ -24,9 +26,18 @@ def softcap(z: Tensor, cap: float) -> tuple[Tensor, Tensor]:
 
 
 def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
-    y, slope = softcap(z.to(offsets.dtype), cap)
+    fused, rows = torch.compiler.is_compiling(), max(1, CACHED // offsets.numel())
+    if z.is_cpu and not fused and z.size(-2) > rows:
+        pieces = zip(z.split(rows, -2), skip.split(rows, -1), strict=True)
+        shifts, totals, slopes = zip(*(exponentiate(part, offsets, at, cap) for part, at in pieces), strict=True)
+        return torch.cat(shifts, -1), torch.cat(totals, -1), torch.cat(slopes, -2)
+
+    y, slope = softcap(z.to(offsets.dtype), cap) if cap else (z, None)
     y = y + offsets[..., None, :]
     shift = torch.zeros_like(y[..., 0]) if cap else y.amax(-1)
-    kept = torch.arange(z.size(-1), dtype=skip.dtype, device=z.device) != skip[..., None]
-    terms = torch.where(kept, (y if cap else y - shift[..., None]).exp(), 0.0)
-    return shift, terms.sum(-1), (terms * slope).to(z.dtype)
+    terms, skip = (y if cap else y - shift[..., None]).exp(), skip[..., None]
+    if fused:  # a mask is free inside a fused pass, and the slowest pass of all on its own
+        terms = torch.where(torch.arange(z.size(-1), dtype=skip.dtype, device=z.device) != skip, terms, 0.0)
+    else:
+        terms.scatter_reduce_(-1, skip.clamp_min(0).long(), (skip < 0).to(terms.dtype), "prod")
+    return shift, terms.sum(-1), (terms if slope is None else terms * slope).to(z.dtype)

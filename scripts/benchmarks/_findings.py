@@ -1,6 +1,7 @@
 """The plots of docs/findings.md. Each study is a folder with the race.json or sweep.json of one command."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,15 @@ from matplotlib.figure import Figure
 
 from gpt_speedrun.harness.analysis.alternatives import short_name
 from gpt_speedrun.harness.analysis.comparison import ALPHA
+from gpt_speedrun.harness.analysis.groups import Axis, Group
 from gpt_speedrun.harness.analysis.plot import STYLE
+from gpt_speedrun.harness.analysis.runs import read_runs
 from gpt_speedrun.harness.analysis.stats import difference
 from gpt_speedrun.harness.analysis.tables import plain, table
 
-Group = dict[str, Any]  # a row of a race.json
+Row = dict[str, Any]  # a row of a race.json
+UNITS: tuple[Axis, Axis] = ("steps", "seconds")
+DUELS = [("soap", "adamw"), ("soap", "shampoo"), ("soap", "muon"), ("soap_ramp", "muon"), ("shampoo_ramp", "muon")]
 
 
 class Mark(NamedTuple):
@@ -29,12 +34,12 @@ class Mark(NamedTuple):
         return f"{self.mean:.4g}" + (f" ({self.low:.4g} to {self.high:.4g})" if self.low < self.high else "")
 
 
-def groups(study: Path) -> dict[str, Group]:
+def groups(study: Path) -> dict[str, Row]:
     rows = json.loads((study / "race.json").read_bytes())["groups"]
     return {Path(row["name"]).name.removesuffix(".yaml"): row for row in rows}
 
 
-def marks(rows: Mapping[Any, Group], figure: str) -> dict[Any, Mark]:
+def marks(rows: Mapping[Any, Row], figure: str) -> dict[Any, Mark]:
     """Those that missed the target have no steps or seconds to it, and are left out."""
     found = {name: row[figure] for name, row in rows.items() if row[figure]}
     return {name: Mark(x["mean"], *(x["interval"] or [x["mean"]] * 2)) for name, x in found.items()}
@@ -46,8 +51,14 @@ def gap(a: Mapping[Any, float], b: Mapping[Any, float]) -> Mark:
     return Mark(estimate.mean, *(estimate.interval(ALPHA) or [estimate.mean] * 2))
 
 
-def excess(row: Group, base: Group) -> Mark:
+def excess(row: Row, base: Row) -> Mark:
     return gap(*({run["seed"]: run["val_loss"] for run in group["runs"]} for group in (row, base)))
+
+
+def ratio(a: Group, b: Group, target: float, unit: Axis) -> Mark:
+    """How long `a` takes to the target, over how long `b` does."""
+    logs = ({seed: math.log(x) for seed, x in runs.time_bounds(target, unit)[0].items()} for runs in (a, b))
+    return Mark(*map(math.exp, gap(*logs)))
 
 
 def dots(axes: Axes, label: str, points: Mapping[str, Mark]) -> None:
@@ -72,8 +83,17 @@ def lines(axes: Axes, x: str, y: str, series: Mapping[str, Mapping[int, Mark]]) 
 
 
 def hidden(records: Path, figure: Figure) -> None:
-    for axes, unit in zip(figure.subplots(1, 2, sharey=True), ("steps", "seconds"), strict=True):
+    for axes, unit in zip(figure.subplots(1, 2, sharey=True), UNITS, strict=True):
         dots(axes, f"{unit} to the target", marks(groups(records / "hidden"), f"{unit}_to_target"))
+
+    fitted = {}
+    for name, row in groups(records / "hidden").items():
+        runs, _ = read_runs(sorted(records.glob(f"hidden/runs/*_{name}-*/studies_{name}-seed*")))
+        full, cut = ([run for run in runs if (run.curve[-1].steps == row["steps"]) == whole] for whole in (True, False))
+        fitted[name] = Group(name, full, Group(name, cut))
+    target = json.loads((records / "hidden" / "race.json").read_bytes())["target"]
+    cells = [[f"{a} ÷ {b}", *(str(ratio(fitted[a], fitted[b], target, unit)) for unit in UNITS)] for a, b in DUELS]
+    print(table(["each on its own, uncorrected", *UNITS], cells), end="\n\n")
 
 
 def refresh(records: Path, figure: Figure) -> None:

@@ -1,7 +1,7 @@
 """The plain PyTorch way of doing each command's job, for `bench breadth` to time: python -m ... JOB CASE.
 
-The model has the shape of ours with its tables and shortcut off. It uses stock layers, autocast, DDP, torch.optim.Muon
-and fused AdamW, and checks nothing.
+The model has the shape of ours with its tables, shortcut and softcap off. It uses stock layers, autocast,
+DDP, torch.optim.Muon and fused AdamW, and checks nothing.
 """
 
 import json
@@ -83,7 +83,7 @@ def train(case: SimpleNamespace) -> None:
     autocast = torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported())
     with autocast:
         score(bare, case, rank, ranks)
-    for step in range(case.steps):
+    for step in range(2 + case.steps):
         starts = np.random.default_rng([step, rank]).integers(10**6, size=case.batch_tokens // case.context // ranks)
         with autocast:
             loss = model(*batch(case, "train", starts))
@@ -91,9 +91,9 @@ def train(case: SimpleNamespace) -> None:
         for optimizer in optimizers:
             optimizer.step()
         model.zero_grad()
-        if step < 2:  # the clock starts after compiling and the first allocations
+        if step < 2:  # a warm-up like ours, for compiling and the first allocations
             start = time.perf_counter()
-    step_seconds = (time.perf_counter() - start) / (case.steps - 2)
+    step_seconds = (time.perf_counter() - start) / case.steps
     with autocast:
         result = {"step_seconds": step_seconds, "val_loss": score(bare, case, rank, ranks)}
     if rank == 0:

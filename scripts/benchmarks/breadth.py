@@ -30,12 +30,12 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "small": Case(64, 64, 257, 2048, 200, commands=("sample", "eval", "export", "profile", "race", "sweep")),
-    "wide": Case(768, 256, 2000, 2048, 8, commands=("sample", "eval", "export")),
-    "long": Case(192, 2048, 5000, 4096, 12),
-    "all-ids": Case(192, 256, 50257, 2048, 8, commands=("sample", "eval", "export")),
-    "2-ranks": Case(192, 128, 5000, 4096, 20, ranks=2),
-    "4-ranks": Case(192, 128, 5000, 4096, 20, ranks=4),
+    "small": Case(64, 64, 257, 2048, 50, commands=("sample", "eval", "export", "profile", "race", "sweep")),
+    "wide": Case(768, 256, 2000, 2048, 5, commands=("sample", "eval", "export")),
+    "long": Case(192, 2048, 5000, 4096, 8),
+    "all-ids": Case(192, 256, 50257, 2048, 5, commands=("sample", "eval", "export")),
+    "2-ranks": Case(192, 128, 5000, 4096, 10, ranks=2),
+    "4-ranks": Case(192, 128, 5000, 4096, 10, ranks=4),
 }
 
 
@@ -63,7 +63,7 @@ def _time_case(case: Case, folder: Path, compile: bool) -> None:
     train = f"steps={case.steps} seq_len={case.context} batch_tokens={case.batch_tokens} compile={compile}"
     config = [
         "smoke",
-        *(f"model.{word}" for word in f"{model} head_dim=64".split()),
+        *(f"model.{word}" for word in f"{model} head_dim=64 softcap=0".split()),
         *(f"train.{word}" for word in f"{train} val_every=0 precision=auto".split()),
         *(f"data.source={folder / 'shards'}", f"data.vocab_size={case.ids}", f"data.val_tokens={VAL_TOKENS}"),
         "wandb.mode=disabled",
@@ -82,14 +82,14 @@ def _time_case(case: Case, folder: Path, compile: bool) -> None:
     _show(f"train, {case.steps} steps, s", ours.seconds, theirs.seconds)
     _show("train, MB", ours.megabytes, theirs.megabytes)
 
-    two, four = (f"optim.hidden.muon.lr={rates}" for rates in ("0.01,0.02", "0.01,0.02,0.03,0.04"))
+    rates = "optim.hidden.muon.lr=0.01,0.02"
     jobs: dict[str, tuple[list[str | Path], list[str]]] = {  # our arguments, and the plain jobs that do the same
         "sample": ([trained, f"--prompt={PROMPT}", f"--tokens={SAMPLED_TOKENS}"], ["sample"]),
         "eval": ([trained], ["evaluate"]),
         "export": ([trained, "--out", folder / "export"], ["export"]),
         "profile": ([*config, f"--steps={case.steps}", "--trace", folder / "trace.json"], ["profile"]),
-        "race": ([*config, two, "--seeds=2", "--out", folder / "race"], ["train"] * 4),
-        "sweep": ([*config, four, "--seeds=0", "--out", folder / "sweep"], ["train"] * 4),
+        "race": ([*config, rates, "--seeds=2", "--out", folder / "race"], ["train"] * 4),
+        "sweep": ([*config, rates, "--seeds=0", "--out", folder / "sweep"], ["train"] * 2),
     }
     for command in () if compile else case.commands:
         words, plain_jobs = jobs[command]

@@ -34,10 +34,9 @@ def run(args: Namespace) -> None:
             raise UsageError(f"--{option.replace('_', '-')} must be at least 1")
     import torch
 
-    from gpt_speedrun.harness.config import TrainConfig
     from gpt_speedrun.harness.device import describe, tune_process
 
-    tune_process(TrainConfig())
+    tune_process()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     makers = _entries(args, device)
     chosen = [name for name in makers if not args.only or any(word.lower() in name.lower() for word in args.only)]

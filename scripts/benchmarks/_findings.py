@@ -116,6 +116,8 @@ def batch(records: Path, figure: Figure) -> None:
     axes = figure.subplots()
     lines(axes, "tokens a step", "steps to the target", series)
     axes.set(yscale="log")
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_minor_formatter(lambda steps, _: f"{steps:,.0f}" if f"{steps:.0f}"[0] in "235" else "")
 
 
 def variants(records: Path, figure: Figure) -> None:

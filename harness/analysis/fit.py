@@ -39,6 +39,11 @@ def at_length(entry: Entry, steps: int) -> Entry:
     return entry.changed({"train.steps": steps, "train.val_every": 0})
 
 
+def cut(entry: Entry, steps: int) -> Entry:
+    """The shorter schedule that is run beside one of `steps`."""
+    return at_length(entry, math.ceil(CUT * steps))
+
+
 def search(runner: Runner, entry: Entry, target: float, seeds: Sequence[int]) -> Fit | None:
     """Find where the final loss meets the target by the secant method on one seed; then measure the noise there.
 
@@ -94,7 +99,7 @@ def fitted_race(
         seeds = range(seeds.stop, seeds.stop + count)
 
     tell("Measuring what fewer steps would cost")
-    cuts = {i: at_length(entries[i], math.ceil(CUT * lengths[i])) for i, fit in enumerate(fits) if fit}
+    cuts = {i: cut(entries[i], lengths[i]) for i, fit in enumerate(fits) if fit}
     for i, shorter in zip(cuts, runner.interleave(list(cuts.values()), seeds, "shorter"), strict=True):
         groups[i].shorter = shorter
 
@@ -113,8 +118,7 @@ def fitted_race(
 def interpolated_race(runner: Runner, entries: Sequence[Entry], seeds: range) -> list[Group]:
     """The last part of a fitted race, for lengths that are already known to be about right."""
     lengths = [entry.settings["train.steps"] for entry in entries]
-    cuts = [math.ceil(CUT * steps) for steps in lengths]
-    groups = runner.interleave(list(map(at_length, [*entries, *entries], lengths + cuts)), seeds)
+    groups = runner.interleave([*map(at_length, entries, lengths), *map(cut, entries, lengths)], seeds)
     for group, shorter in zip(groups, groups[len(entries) :], strict=False):
         group.shorter = shorter
     return groups[: len(entries)]

@@ -119,19 +119,24 @@ def frozen_source(root: Path) -> Iterator[Path]:
         yield copy
 
 
+def python_on(ranks: int) -> list[str]:
+    """The start of a command that runs Python on so many ranks of this node."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(torchrun if ranks > 1 else [])]
+
+
 def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder: Path) -> None:
     """Train in a new process. Ctrl-C or SIGTERM lets it save, and then raises KeyboardInterrupt."""
     config = source / "next_run.yaml"
     config.write_text(json.dumps({**settings, "run.dir": str(folder)}, ensure_ascii=False), encoding="utf-8")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
     with (
         # torchrun answers every interrupt and divergence with a traceback, so its errors wait for a real failure.
         tempfile.TemporaryFile("w+", errors="replace") as held,
         Interrupts() as interrupts,
         subprocess.Popen(
-            [sys.executable, *torchrun, source / "train_gpt.py", config],
+            [*python_on(ranks), source / "train_gpt.py", config],
             stdout=subprocess.DEVNULL,
-            stderr=held if torchrun else None,
+            stderr=held if ranks > 1 else None,
             preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_IGN),  # or Ctrl-C breaks into its imports
         ) as trainer,
     ):

@@ -5,7 +5,6 @@ Each figure is from one whole process on Python's own sources. A ratio above 1 i
 """
 
 import json
-import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -58,6 +57,8 @@ def _show(label: str, ours: float, plain: float) -> None:
 
 
 def _time_case(case: Case, folder: Path, compile: bool) -> None:
+    from gpt_speedrun.harness.analysis.runner import python_on
+
     prepare(DataConfig(vocab_size=case.ids), folder / "shards", lambda line: None)
     model = f"layers={LAYERS} width={case.width} mlp_ratio=4 ngrams=0 value_embeddings=0 shortcut=false"
     train = f"steps={case.steps} seq_len={case.context} batch_tokens={case.batch_tokens} compile={compile}"
@@ -68,8 +69,7 @@ def _time_case(case: Case, folder: Path, compile: bool) -> None:
         *(f"data.source={folder / 'shards'}", f"data.vocab_size={case.ids}", f"data.val_tokens={VAL_TOKENS}"),
         "wandb.mode=disabled",
     ]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={case.ranks}"]
-    python, trained = [sys.executable, *(torchrun if case.ranks > 1 else [])], folder / "run"
+    python, trained = python_on(case.ranks), folder / "run"
     told = case._asdict() | {"layers": LAYERS, "val_tokens": VAL_TOKENS, "compile": compile, "folder": str(folder)}
     told |= {"prompt": PROMPT, "tokens": SAMPLED_TOKENS}
 

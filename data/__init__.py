@@ -2,7 +2,8 @@
 
 from .config import DataConfig, DataError
 from .corpus import Corpus, open_corpus
-from .prepare import prepare, read_tokens
+from .prepare import prepare
+from .sources import read_tokens
 from .tokenizer import Tokenizer
 
 __all__ = ["Corpus", "DataConfig", "DataError", "Tokenizer", "open_corpus", "prepare", "read_tokens"]

@@ -17,9 +17,7 @@ SAMPLES, SAMPLE_TOKENS = 256, 1 << 15
 class Corpus:
     """A run's training and validation tokens."""
 
-    def __init__(
-        self, train: list[Shard], val: list[Shard], config: DataConfig, seq_len: int, digest: str = ""
-    ) -> None:
+    def __init__(self, train: list[Shard], val: list[Shard], config: DataConfig, seq_len: int, digest: str) -> None:
         self.seq_len = seq_len
         self.end_of_text = config.vocab_size - 1
         self._shards, self._config = train, config

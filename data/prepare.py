@@ -1,4 +1,4 @@
-"""Turn text into a folder of shards, or into one array of tokens."""
+"""Turn text into a folder of shards."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from .cache import Say
 from .config import DataConfig, DataError
 from .holdout import copies_in, hold_out, other_spans, read_spans
 from .shards import MANIFEST, TOKEN, Shard, holds_shards, shard_paths, write_manifest, write_shards
-from .sources import Text, find_splits, find_text
+from .sources import Text, find_splits
 from .tokenizer import Tokenizer
 
 # Validation comes from this many tokens at the start of an hf: stream, however much more of it a run needs.
@@ -27,17 +27,6 @@ def prepare(config: DataConfig, out: Path, say: Say, stream_limit: int | None = 
         raise DataError(f"--stream-tokens is {stream_limit}; use a positive number, such as 100000000")
     train, val = find_splits(config, say)
     return write_folder(out, train, val, config.vocab_size, stream_limit, say)
-
-
-def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int | None = None) -> np.ndarray:
-    """The text of `config.source`, or its first `limit` tokens, as int64 with end-of-text before each document."""
-    blocks, count = [np.empty(0, TOKEN)], 0
-    for block in find_text(config.source, "val", config, say).tokens(tokenizer):
-        blocks.append(block)
-        count += len(block)
-        if limit is not None and count >= limit:
-            break
-    return np.concatenate(blocks)[:limit].astype(np.int64)
 
 
 def write_folder(

@@ -30,9 +30,9 @@ class Shard:
     tokens: int
     header_bytes: int
 
-    def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
+    def read(self, start: int, count: int) -> np.ndarray:
         """Up to `count` tokens from `start` on."""
-        count = self.tokens - start if count is None else min(count, self.tokens - start)
+        count = min(count, self.tokens - start)
         return np.fromfile(self.path, TOKEN, count, offset=self.header_bytes + TOKEN.itemsize * start)
 
     def map(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from .bulk import encode_stream
 from .cache import Say
 from .config import FINEWEB, HUB_PREFIX, STDLIB, DataConfig, DataError, as_list, is_local, local_path
 from .readers import is_binary, read_file, read_hub
-from .shards import MANIFEST
+from .shards import MANIFEST, TOKEN
 from .stdlib import read_stdlib
 from .tokenizer import Tokenizer
 
@@ -60,6 +60,17 @@ def find_splits(config: DataConfig, say: Say) -> tuple[Text, Text | None]:
     if len(kept) < len(train):
         say(f"left {len(train) - len(kept)} validation file(s) out of the training text")
     return Text(kept, "train", config), Text(list(val.values()), "val", config) if val else None
+
+
+def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int | None = None) -> np.ndarray:
+    """The text of `config.source`, or its first `limit` tokens, as int64 with end-of-text before each document."""
+    blocks, count = [np.empty(0, TOKEN)], 0
+    for block in find_text(config.source, "val", config, say).tokens(tokenizer):
+        blocks.append(block)
+        count += len(block)
+        if limit is not None and count >= limit:
+            break
+    return np.concatenate(blocks)[:limit].astype(np.int64)
 
 
 def expand(name: str) -> list[Path]:

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from . import class_in
 from .config import OptimConfig, OptimError
-from .sharding import Bundle, Ranks, RowShard, Shard, SparseShard, balance, wait
+from .sharding import Ranks, RowShard, Shard, SparseShard, balance, wait
 from .stacked import matrix_shape
 
 # These need no row but its own to update a row, or else exchange what they need themselves.
@@ -25,7 +24,6 @@ class Route:
         self.name: str = getattr(config, role).use
         self.settings = config.arguments(role)
         self.shards = self._shard(params)
-        self.carriers = [Bundle(self.shards)] if role == "vector" and ranks.size > 1 else self.shards
         self.reset()
 
     def _shard(self, params: Mapping[str, Tensor]) -> list[Shard]:
@@ -52,16 +50,6 @@ class Route:
         for shard in self.shards:
             if shard.owned:
                 self.optimizer.state[shard.local] = self.optimizer.initial_state(shard.local, self.group)
-
-    def start_reduce(self) -> list[dist.Work]:
-        return [transfer for carrier in self.carriers for transfer in carrier.start_reduce()]
-
-    def start_gather(self) -> list[dist.Work]:
-        return [transfer for carrier in self.carriers for transfer in carrier.start_gather()]
-
-    def finish(self) -> None:
-        for carrier in self.carriers:
-            carrier.finish()
 
     def clear_gradients(self) -> None:
         for shard in self.shards:

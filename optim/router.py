@@ -13,7 +13,7 @@ from .factors import FactoredOptimizer
 from .products import kernel_fault, uses_kernel
 from .route import Route
 from .schedule import lr_factor, momentum_at
-from .sharding import Ranks, wait
+from .sharding import Bundle, Ranks, wait
 
 DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), "vector": (0, 1)}
 
@@ -44,6 +44,8 @@ class Router:
         moving = [route for route in self._all if route.settings["lr"]]
         self._dense = [route for route in moving if route.name != "row_adam"]
         self._sparse = [route for route in moving if route.name == "row_adam"]
+        self._bundle = Bundle([shard for route in self._dense for shard in route.shards], self._ranks)
+        self._alone = {route: [shard for shard in route.shards if shard not in self._bundle.shards] for route in moving}
         self._observer = next((route for route in moving if route.name == "softmax_muon"), None)
         self._observed: Tensor | None = None
         self._failures: dict[str, Tensor] = {}
@@ -74,10 +76,12 @@ class Router:
             self._pass_on_observed(self._observer)
         # Packing sparse rows waits for the device, so unless clipping needs them first they go when all else is queued.
         phases = [self._dense + self._sparse] if self.config.clip else [self._dense, self._sparse]
-        gathers = []
+        with record_function("communication"):
+            bundled, gathers = self._bundle.start_reduce(), []
         for routes in phases:
             with record_function("communication"):
-                reduces = [route.start_reduce() for route in routes]
+                reduces = [[each for shard in self._alone[route] for each in shard.start_reduce()] for route in routes]
+            wait(bundled)
             if self.config.clip:
                 wait([transfer for transfers in reduces for transfer in transfers])
                 self._clip(routes)
@@ -85,10 +89,12 @@ class Router:
                 wait(transfers)
                 with record_function(f"optimizer {route.role}: {route.name}"):
                     route.optimizer.step()
-                gathers += route.start_gather()
-        wait(gathers)
-        for route in self._dense + self._sparse:
-            route.finish()
+                gathers += [each for shard in self._alone[route] for each in shard.start_gather()]
+        wait(gathers + self._bundle.start_gather())
+        self._bundle.finish()
+        for route, shards in self._alone.items():
+            for shard in shards:
+                shard.finish()
             if isinstance(route.optimizer, FactoredOptimizer):
                 count = torch.zeros((), dtype=torch.int64, device=self._device) + route.optimizer.failures
                 self._failures[route.role] = self._ranks.all_reduce(count)

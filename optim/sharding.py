@@ -17,6 +17,8 @@ from torch.profiler import record_function
 from .limits import OptimError
 from .row_adam import rows_of
 
+BUNDLED = 2**20  # elements in the largest piece that is copied into a bundle, and does not travel on its own
+
 
 class Ranks:
     """A process group, or no group at all. Transfers start at once, and finish when their handles are waited on."""
@@ -153,25 +155,40 @@ class SparseShard(RowShard):
 
 
 class Bundle:
-    """Small parameters of one owner. They travel as one tensor, since a transfer costs more than their bytes do."""
+    """Shards with small pieces. Each owner's travel as one tensor, since a transfer costs more than their bytes do."""
 
-    def __init__(self, shards: list[Shard]) -> None:
-        self.shards, self.ranks, self.owner = shards, shards[0].ranks, shards[0].owner
+    def __init__(self, shards: Sequence[Shard], ranks: Ranks) -> None:
+        small = [shard for shard in shards if ranks.size > 1 and shard.param.numel() <= BUNDLED * len(shard.weights)]
+        self.shards, self.ranks = [shard for shard in small if shard.param.dtype == small[0].param.dtype], ranks
+        self.members: dict[int, list[Shard]] = {}  # by owner
+        for shard in self.shards:
+            for owner in shard.weights:
+                self.members.setdefault(owner, []).append(shard)
+        self.packed: dict[int, Tensor] = {}
 
-    def _pack(self, tensors: list[Tensor]) -> dict[int, Tensor]:
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        parts = flat.split([tensor.numel() for tensor in tensors])
-        self.views = [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
-        return {self.owner: flat}
+    def _views(self, owner: int) -> list[tuple[Shard, Tensor]]:
+        """Each of an owner's shards, with its place in the packed tensor."""
+        shards = self.members.get(owner, [])
+        parts = self.packed[owner].split([shard.weights[owner].numel() for shard in shards]) if shards else []
+        return [(shard, part.view_as(shard.weights[owner])) for shard, part in zip(shards, parts, strict=True)]
 
     def start_reduce(self) -> list[dist.Work]:
-        packed = self._pack([shard.gradient() for shard in self.shards])
-        for shard, view in zip(self.shards, self.views, strict=True):
-            shard.local.grad = view if shard.owned else None
-        return self.ranks.sum_onto_owners(packed)
+        grads = {shard: shard.pieces(shard.gradient()) for shard in self.shards}
+        for owner, shards in self.members.items():
+            self.packed[owner] = torch.cat([grads[shard][owner].reshape(-1) for shard in shards])
+        for shard in self.shards:
+            shard.param.grad = None
+        for shard, view in self._views(self.ranks.rank):
+            shard.local.grad = view
+        return self.ranks.sum_onto_owners(self.packed)
 
     def start_gather(self) -> list[dist.Work]:
-        return self.ranks.send_from_owners(self._pack([shard.local for shard in self.shards]))
+        for shard, view in self._views(self.ranks.rank):
+            view.copy_(shard.local)
+        return self.ranks.send_from_owners(self.packed)
 
     def finish(self) -> None:
-        torch._foreach_copy_([shard.local for shard in self.shards], self.views)
+        for owner in self.members.keys() - {self.ranks.rank}:
+            shards, views = zip(*self._views(owner), strict=True)
+            torch._foreach_copy_([shard.weights[owner] for shard in shards], views)
+        self.packed = {}

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from gpt_speedrun.optim import Router, RowAdam
+from gpt_speedrun.optim import Router, RowAdam, sharding
 from gpt_speedrun.optim.config import OptimConfig, OptimError, ScheduleConfig
 from gpt_speedrun.optim.schedule import lr_factor, momentum_at
 from gpt_speedrun.optim.sharding import balance
@@ -102,6 +102,7 @@ def halfway(case):
 def rank_main(rank, folder):
     """Everything that the tests below ask of worlds of 1, 2, 3 and 5 ranks, in one launch."""
     torch.set_num_threads(1)
+    sharding.BUNDLED = 100  # some matrices travel alone, and each table does on few ranks
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 5, rank)
     results = {}
     for members in [4], [3, 4], [1, 2, 4], [0, 1, 2, 3, 4]:

@@ -22,7 +22,7 @@ from torch.profiler import record_function
 
 from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.data import Corpus, open_corpus
-from gpt_speedrun.harness import checkpoint, device, memory
+from gpt_speedrun.harness import checkpoint, collector, device, memory
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError, one_line_exit
@@ -151,7 +151,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
     log_every = config.log_every or (1 if ranks.device.type == "cpu" else 10)
     hopeless = 2 * math.log(parts.model.vocab_size)  # twice a blind guess: a softcap keeps even a wrecked loss finite
 
-    with Interrupts() as interrupts, device.short_collections():
+    with Interrupts() as interrupts, collector.short_collections():
         clock, last_save = Clock(ranks.synchronize, seconds), time.monotonic()
         samplers, losses = count_tokens(parts, done), []
         for step in range(done, config.steps):
@@ -247,6 +247,7 @@ def train(config: Config) -> int:
 
 
 if __name__ == "__main__":
+    collector.rare_full_collections()
     with one_line_exit(*MISTAKES):
         if {"-h", "--help"} & set(sys.argv):
             print(__doc__)

@@ -1,13 +1,11 @@
 """Sets a process up to run fast on its device, and settles the `auto` settings by what the device can do."""
 
 import ctypes
-import gc
 import os
 import platform
 import shutil
 import sysconfig
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,16 +30,6 @@ def tune_process(deterministic: bool = False) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-
-
-@contextmanager
-def short_collections() -> Iterator[None]:
-    """Hide today's objects from the garbage collector, or it walks all of torch's in the middle of some step."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def choose_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:

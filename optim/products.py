@@ -101,7 +101,7 @@ def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 @cache
 def kernel_fault(device: torch.device, dtype: torch.dtype) -> str | None:
     """Runs the Triton kernel once beside its twin. Returns why it cannot be used there, or None if it can."""
-    x = torch.randn(2, 200, 328, generator=torch.Generator().manual_seed(0)).div_(18).to(device, dtype)
+    x = torch.randn(2, 200, 328, generator=torch.Generator().manual_seed(0), device="cpu").div_(18).to(device, dtype)
     square = torch.bmm(x, x.mT)
     try:
         from .symmetric_kernel import triton_symmetric_product

@@ -10,18 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 # Three stages of two 128 × 64 half-precision tiles take 96 KiB of shared memory, and an RTX 4090 has 99.
-TILE = {"BLOCK": 128, "BLOCK_INNER": 64}
-LAUNCH = {"num_warps": 8, "num_stages": 3}
+TILE = {"BLOCK": 128, "BLOCK_INNER": 64, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
 def symmetric_kernel(  # type: ignore[no-untyped-def]
     left,
     right,
-    add,
+    add,  # or None
     out,
     size,
-    inner,
     left_batch,
     left_row,
     left_inner,
@@ -30,7 +28,7 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]
     right_column,
     alpha,
     beta,
-    HAS_ADD: tl.constexpr,
+    INNER: tl.constexpr,  # Triton 3.6's interpreter fails on a loop whose bound is not a constant
     BLOCK: tl.constexpr,
     BLOCK_INNER: tl.constexpr,
 ):
@@ -46,14 +44,14 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]
     right += matrix * right_batch + columns * right_column
 
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for start in range(0, inner, BLOCK_INNER):
+    for start in range(0, INNER, BLOCK_INNER):
         steps = (start + tl.arange(0, BLOCK_INNER)).to(tl.int64)
-        a = tl.load(left + steps[None, :] * left_inner, (rows < size) & (steps[None, :] < inner), 0.0)
-        b = tl.load(right + steps[:, None] * right_inner, (steps[:, None] < inner) & (columns < size), 0.0)
+        a = tl.load(left + steps[None, :] * left_inner, (rows < size) & (steps[None, :] < INNER), 0.0)
+        b = tl.load(right + steps[:, None] * right_inner, (steps[:, None] < INNER) & (columns < size), 0.0)
         total = tl.dot(a, b, total)
 
     inside, first = (rows < size) & (columns < size), matrix * size * size
-    if HAS_ADD:
+    if add is not None:
         total = alpha * total + beta * tl.load(add + first + rows * size + columns, inside, 0.0).to(tl.float32)
     result = total.to(out.dtype.element_ty)
     tl.store(out + first + rows * size + columns, result, inside)
@@ -67,8 +65,7 @@ def triton_symmetric_product(
     batch, size, inner = left.shape
     out = left.new_empty(batch, size, size, dtype=dtype)
     grid = (batch * triton.cdiv(size, TILE["BLOCK"]) ** 2,)
-    added = out if add is None else add.contiguous()
-    arguments = (left, right, added, out, size, inner, *left.stride(), *right.stride(), alpha, beta)
+    add = None if add is None else add.contiguous()
     with torch.cuda.device_of(left):
-        symmetric_kernel[grid](*arguments, HAS_ADD=add is not None, **TILE, **LAUNCH)
+        symmetric_kernel[grid](left, right, add, out, size, *left.stride(), *right.stride(), alpha, beta, inner, **TILE)
     return out

@@ -1,10 +1,11 @@
-"""The model's kernels against float64 formulas: on a GPU, or on a CPU under TRITON_INTERPRET=1."""
+"""The kernels against float64 formulas: on a GPU, or on a CPU under TRITON_INTERPRET=1."""
 
 import math
 import os
 
 import pytest
 import torch
+from test_optim_products import check_symmetric
 
 CUDA = torch.cuda.is_available()
 if not CUDA and os.environ.get("TRITON_INTERPRET") != "1":
@@ -15,6 +16,8 @@ from gpt_speedrun.model.gpt import GPT  # noqa: E402
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
 from gpt_speedrun.model.kernels.choice import Kernels  # noqa: E402
 from gpt_speedrun.model.loss import head_loss  # noqa: E402
+from gpt_speedrun.optim.products import kernel_fault  # noqa: E402
+from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product  # noqa: E402
 from gpt_speedrun.scripts.benchmarks import kernels as benchmark  # noqa: E402
 
 DEVICE = "cuda" if CUDA else "cpu"
@@ -143,6 +146,15 @@ def test_a_nan_survives_relu2():
     x, *weights = mlp_inputs(2, 16, 16, False, torch.float32)
     x[0, 0, 0] = torch.nan
     assert mlp_triton.relu2_mlp(x, *weights).isnan().all(-1).tolist() == [[True, False]]
+
+
+# Only half precision reaches this kernel. In the interpreter, fp32 checks its indexing more tightly.
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16 if CUDA else torch.float32])
+def test_symmetric_product(dtype):
+    shapes = [(2, 1, 1), (1, 127, 129), (2, 129, 127), (1, 5, 768), (1, 300, 1)] + [(3, 768, 3072)] * CUDA
+    check_symmetric(triton_symmetric_product, shapes, dtype, DEVICE)
+    with torch.device(DEVICE):
+        assert kernel_fault(torch.device(DEVICE), dtype) is None
 
 
 def test_the_model_takes_the_kernels_with_no_graph_break():

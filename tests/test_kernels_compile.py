@@ -1,4 +1,4 @@
-"""Every launch of every model kernel, compiled for real cards with no GPU. `pytest -s` prints what each one needs."""
+"""Every launch of every kernel, compiled for real cards with no GPU. `pytest -s` prints what each one needs."""
 
 import re
 import subprocess
@@ -12,6 +12,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
+from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product  # noqa: E402
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}  # the most that one block may ask for
 
@@ -30,6 +31,10 @@ def rotary(grad):
     return rotary_triton.launch(empty(1, 16, 3, 6, 128)[:, :, 0], empty(2, 16, 64, dtype=torch.float32), grad)
 
 
+def symmetric(x, add=None, dtype=torch.bfloat16):
+    return triton_symmetric_product(x, x.mT if add is None else x, add, 0.5, -1.5, dtype)
+
+
 LAUNCHES = {
     "loss": lambda: loss(15.0),
     "loss, no cap": lambda: loss(0.0),
@@ -39,6 +44,10 @@ LAUNCHES = {
     "mlp, bias": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), empty(3072), None),
     "mlp, backward": lambda: mlp_triton.launch(empty(16, 768), empty(768, 3072), None, empty(16, 3072)),
     "fp32 mlp": lambda: mlp_triton.launch(empty(16, 768).float(), empty(3072, 768).float(), None, None),
+    "symmetric, rows": lambda: symmetric(empty(2, 768, 3072)),
+    "symmetric, columns": lambda: symmetric(empty(2, 768, 3072).mT),
+    "symmetric, to fp32": lambda: symmetric(empty(2, 768, 3072).mT, dtype=torch.float32),
+    "symmetric, added": lambda: symmetric(empty(2, 768, 768), add=empty(2, 768, 768)),
 }
 
 
@@ -68,6 +77,6 @@ def test_compiles_within_shared_memory_and_registers(name, card, binaries, tmp_p
     print(f"\nsm_{card} {name}: {binary.metadata.shared} bytes shared, {registers} registers, {spilled} bytes spilled")
     assert binary.metadata.shared <= SHARED_BYTES[card]
     assert spilled <= (8 if (name, card) == ("fp32 mlp", 100) else 0)  # the one spill that the docs list
-    if name.startswith("mlp"):
+    if name.startswith(("mlp", "symmetric")):
         assert {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[card] in binary.asm["ptx"]
         assert "cp.async" in binary.asm["ptx"]  # loads overlap the products

@@ -1,21 +1,14 @@
-"""Every route of the matrix products against float64, and the Triton kernel as far as a CPU can check it.
+"""Every route of the matrix products against float64, and what happens when the Triton kernel is wrong."""
 
-Run as a script, this checks the kernel: on a GPU, or under TRITON_INTERPRET=1.
-"""
-
-import re
-import subprocess
 import sys
 from itertools import product as combinations
 from types import SimpleNamespace
 
 import pytest
 import torch
-from running import run
 
 from gpt_speedrun.optim import products
 
-SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}  # the most that one block may ask for
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
@@ -38,15 +31,6 @@ def check_symmetric(function, shapes, dtype, device="cpu"):
         a = exact.to(dtype)
         wanted = -1.5 * a.double() + 0.5 * a.double() @ a.double()
         assert_near(function(a, a, a, 0.5, -1.5, dtype), wanted, TOLERANCE[dtype])
-
-
-def check_kernel(device, dtypes):
-    from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product
-
-    for dtype in dtypes:
-        shapes = [(2, 1, 1), (1, 127, 129), (2, 129, 127), (1, 5, 768), (1, 300, 1)]
-        check_symmetric(triton_symmetric_product, shapes + [(3, 768, 3072)] * (device == "cuda"), dtype, device)
-    assert products.kernel_fault(torch.device(device), dtypes[0]) is None
 
 
 @pytest.fixture
@@ -74,17 +58,6 @@ def test_the_twin(dtype, detours):
     check_symmetric(products.torch_symmetric_product, [(2, 1, 1), (1, 16, 9), (2, 29, 40), (1, 127, 129)], dtype)
 
 
-def test_the_kernel_in_the_interpreter():
-    pytest.importorskip("triton")
-    # A process of its own, because Triton reads this setting when it is imported.
-    assert "agrees" in run(sys.executable, __file__, env={"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}).stdout
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_kernel_on_a_gpu():
-    check_kernel("cuda", [torch.bfloat16, torch.float16])
-
-
 @pytest.mark.parametrize(("kernel", "reason"), [(lambda *_: 1 / 0, "ZeroDivisionError"), (None, "disagrees")])
 def test_a_kernel_that_fails_its_check_gives_way_to_the_twin_with_a_notice(kernel, reason, monkeypatch, request):
     from gpt_speedrun.optim import Router, router
@@ -100,44 +73,3 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_twin_with_a_notice(kerne
     (notice,) = Router({"w": (torch.nn.Parameter(x.float()), "hidden")}, OptimConfig(), dtype=x.dtype).notices()
     assert "twin" in notice
     assert reason in notice
-
-
-@pytest.mark.parametrize("card", SHARED_BYTES)
-def test_the_kernel_compiles_within_shared_memory(card, monkeypatch, tmp_path):
-    """`pytest -s` prints what each launch needs."""
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product
-
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{card}",
-        get_current_stream=lambda device: None,
-        get_current_target=lambda: GPUTarget("cuda", card, 32),
-    )
-    binaries, launch = [], triton.JITFunction.run
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(triton.JITFunction, "run", lambda *a, **k: binaries.append(launch(*a, **k | {"warmup": True})))
-    x, a = torch.empty(2, 768, 3072, dtype=torch.bfloat16), torch.empty(2, 768, 768, dtype=torch.bfloat16)
-    triton_symmetric_product(x, x.mT, None, 1.0, 1.0, x.dtype)
-    triton_symmetric_product(x.mT, x, None, 1.0, 1.0, x.dtype)
-    triton_symmetric_product(x.mT, x, None, 1.0, 1.0, torch.float32)
-    triton_symmetric_product(a, a, a, 0.5, -1.5, x.dtype)
-    assert len(binaries) == 4
-    for binary in binaries:
-        (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
-        registers, spilled = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
-        print(f"sm_{card}: {binary.metadata.shared} bytes shared, {registers} registers, {spilled} bytes spilled")
-        assert binary.metadata.shared <= SHARED_BYTES[card]
-        assert spilled == 0
-        assert {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[card] in binary.asm["ptx"]
-        assert "cp.async" in binary.asm["ptx"]  # loads overlap the products
-
-
-if __name__ == "__main__":
-    if torch.cuda.is_available():
-        check_kernel("cuda", [torch.bfloat16, torch.float16])
-    else:  # the interpreter's bf16 products are wrong, so fp16 stands in
-        check_kernel("cpu", [torch.float16, torch.float32])
-    print("the kernel agrees with float64")

@@ -62,7 +62,10 @@ def _last_cut(text: bytearray) -> int:
     for start in (max(0, len(text) - 4096), 0):
         if found := _UP_TO_LAST_CUT.match(text[start:].decode(errors="surrogateescape")):
             return start + len(found[0].encode(errors="surrogateescape"))
-    raise DataError(f"the text runs for over {BATCH_BYTES:,} bytes, the limit, with no word ending; break it up")
+    opening = text[:40].removeprefix(SEPARATOR).decode(errors="ignore")
+    raise DataError(
+        f"the text from {opening!r} on runs for over {BATCH_BYTES:,} bytes, the limit, with no word ending; break it up"
+    )
 
 
 def _piece_bounds(text: bytearray) -> np.ndarray:

@@ -13,7 +13,7 @@ from .holdout import MAX_HELD_OUT
 from .loader import Corpus
 from .prepare import STREAM_WINDOW, write_folder
 from .readers import suffixes
-from .shards import MANIFEST, Shard, check_folder, holds_shards, open_shard, shard_paths, split_of
+from .shards import Shard, check_folder, holds_shards, open_shard, shard_paths, split_of
 from .sources import Text, expand, find_splits, find_text
 from .stdlib import stdlib_files
 
@@ -57,7 +57,7 @@ def _given_shards(
     names = as_list(source)
     if names == [FINEWEB]:
         return fineweb_shards(split, config.vocab_size, seq_len, train_tokens, say)
-    paths = [path for name in names if is_local(name) for path in expand(name) if path.name != MANIFEST]
+    paths = [path for name in names if is_local(name) for path in expand(name)]
     folders = [path for path in paths if path.is_dir() and holds_shards(path)]
     files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
     if not folders and not files:

@@ -9,6 +9,8 @@ import io
 import json
 import lzma
 import re
+import shutil
+import tempfile
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -72,6 +74,18 @@ def _open_zstd(path: Path, mode: str) -> IO[bytes]:
     import pyarrow as pa
 
     return io.BufferedReader(pa.CompressedInputStream(path.open(mode), "zstd"))
+
+
+@contextmanager
+def _open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end, so a compressed file is unpacked first."""
+    with _open_bytes(path) as file:
+        if suffixes(path)[1]:
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(file, unpacked)
+                yield unpacked
+        else:
+            yield file
 
 
 @contextmanager
@@ -166,7 +180,7 @@ def _parquet_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]
     import pyarrow.parquet as pq
 
     try:
-        with _open_bytes(path) as file:
+        with _open_seekable(path) as file:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             if config.text_column not in table.schema_arrow.names:
                 raise _wrong_column(str(path), "is missing", table.schema_arrow.names, config)

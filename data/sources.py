@@ -74,16 +74,16 @@ def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int |
 
 
 def expand(name: str) -> list[Path]:
-    """The path called `name`, or else those that match it as a glob."""
+    """The path called `name`, or else those that match it as a glob. A manifest is neither text nor a shard."""
     path = local_path(name)
     if os.path.exists(path):  # noqa: PTH110  Path.exists raises on a name that is too long or may not be searched
-        return [path]
+        return [] if path.name == MANIFEST else [path]
     # A folder that exists is no pattern, even if it is called "books [old]".
     base = next(parent for parent in (*path.parents, Path()) if os.path.isdir(parent))  # noqa: PTH112
     matches = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207  skips hidden names
     if not matches:
         raise DataError(f"no file or folder matches {name}; give text, shards, hf:owner/name, {STDLIB} or {FINEWEB}")
-    return [base / match for match in sorted(matches)]
+    return [base / match for match in sorted(matches) if Path(match).name != MANIFEST]
 
 
 def _parts(source: str | list[str] | None, config: DataConfig, say: Say) -> dict[str, Path | str]:
@@ -125,7 +125,7 @@ def _text_files(name: str, config: DataConfig, say: Say) -> dict[str, Path]:
     if not text:
         raise DataError(f"{name} holds no text; give plain text, JSON Lines or Parquet, in regular files")
     if skipped := binary + hidden:
-        say(f"{name}: skipped {len(binary)} binary and {len(hidden)} hidden file(s) or folder(s), such as {skipped[0]}")
+        say(f"{name}: skipped {len(binary)} binary and {len(hidden)} hidden name(s), such as {skipped[0]!r}")
     return text
 
 

@@ -86,6 +86,11 @@ def test_one_big_document_gives_up_its_end(tmp_path, copies):
     assert val == [book[-700:] * copies]
 
 
+def test_of_a_few_big_documents_the_smallest_is_held_out_whole(tmp_path):
+    books = [prose(seed, words) for seed, words in enumerate([1100, 1000, 1200])]
+    assert split(tmp_path, books) == ([books[0], books[2]], [books[1]])
+
+
 def test_a_small_file_beside_a_big_one_is_not_all_of_validation(tmp_path):
     book = prose(0, 1000)
     train, val = split(tmp_path, ["read me", book])
@@ -194,6 +199,14 @@ def test_text_and_shards_mix_across_the_splits(tmp_path):
     assert (opened.rows_per_pass, opened.val_tokens) == (3, 139)
     with pytest.raises(DataError, match="mixes shards and text"):
         open_corpus(DataConfig([text, folder], vocab_size=257), 4, 4, print)
+
+
+def test_shards_among_the_text_are_not_read_as_text(tmp_path):
+    train, val = split(tmp_path, map(prose, range(10)))
+    prepare(DataConfig(str(tmp_path / "**"), vocab_size=257), tmp_path / "again", print)
+    assert (documents(tmp_path / "again", "train"), documents(tmp_path / "again", "val")) == (train, val)
+    with pytest.raises(DataError, match="holds no text"):
+        prepare(DataConfig(str(tmp_path / "out/*"), vocab_size=257), tmp_path / "other", print)
 
 
 def test_the_standard_library_validates_on_many_unseen_modules():

@@ -79,6 +79,15 @@ def test_parquet(tmp_path):
         read(tmp_path, text_column="id")
 
 
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_compressed_parquet(tmp_path, suffix):
+    pq.write_table(pa.table({"text": DOCUMENTS}), tmp_path / "a.parquet", row_group_size=2)
+    data = COMPRESS[suffix]((tmp_path / "a.parquet").read_bytes())
+    assert read(write(tmp_path / f"a.parquet{suffix}", data)) == DOCUMENTS
+    with pytest.raises(DataError, match=r"cannot read .*b\.parquet"):
+        read(write(tmp_path / f"b.parquet{suffix}", data[:-9]))
+
+
 def test_a_folder_gives_its_text_and_counts_the_rest(tmp_path):
     for name, data in {
         "b/notes": "second",
@@ -95,6 +104,14 @@ def test_a_folder_gives_its_text_and_counts_the_rest(tmp_path):
     assert read(tmp_path, said.append) == ["first", "second"]
     assert "skipped 3 binary and 1 hidden" in said[0]
     assert read(tmp_path / "**") == ["first", "second"]
+
+
+def test_a_skipped_name_that_is_not_utf8_can_be_printed(tmp_path):
+    write(tmp_path / "a.txt", "text")
+    write(tmp_path / os.fsdecode(b"caf\xe9.png"), b"\0")
+    said = []
+    assert read(tmp_path, said.append) == ["text"]
+    assert said[0].encode().endswith(rb"'caf\udce9.png'")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])

@@ -78,7 +78,7 @@ def test_one_long_document_is_unchanged_by_batching(language):
 
 
 def test_text_with_no_word_ending_is_refused_past_the_limit():
-    with pytest.raises(DataError, match="4,194,304 bytes, the limit"):
+    with pytest.raises(DataError, match=r"from 'a+' on .* 4,194,304 bytes, the limit"):
         encode_all([b"a" * (bulk.BATCH_BYTES + 1)], 257)
     with pytest.raises(DataError, match="too long a run of whitespace"):
         encode_all([b"\t" * 2_000_000 + b"a"], 8192)

@@ -1,4 +1,4 @@
-"""Run every GPU test and measure every GPU figure, in parts that can be run one by one.
+"""Run every GPU test and measure every GPU figure, in parts that can be run one by one. Needs a GPU.
 
 speedrun check-gpu                                          the parts that need no data
 speedrun check-gpu data.source=TRAIN data.val_source=VAL    the GPU track too
@@ -28,7 +28,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from gpt_speedrun.configs.schema import Config, load
+from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.optim.config import ROLES
@@ -148,7 +148,7 @@ class Check:
     def tests(self) -> None:
         if not (files := sorted(ROOT.glob("tests/test_gpu_cuda_*.py"))):
             raise UsageError("the tests are only in a checkout; run ./speedrun check-gpu there")
-        self.python("tests", "pytest", "-v", *map(str, files), "tests/test_optim_products.py")
+        self.python("tests", "pytest", "-v", "--noconftest", *map(str, files))  # conftest.py sets up the CPU's suite
 
     def step(self) -> float:
         return self.time("track3", PEER)
@@ -204,7 +204,7 @@ def run(args: Namespace) -> None:
             print(f"== {part}", flush=True)
             try:
                 getattr(check, part.replace("-", "_"))()
-            except UsageError as error:  # GPU time is scarce, so the other parts still get theirs
+            except MISTAKES as error:  # GPU time is scarce, so the other parts still get theirs
                 check.report(part, failed=str(error))
                 failed.append(part)
     if failed:

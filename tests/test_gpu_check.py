@@ -69,6 +69,12 @@ def test_a_failed_part_leaves_the_others_their_figures(launched, tmp_path):
     assert found["SOAP"]["extra_step_time"] == pytest.approx(extra)
 
 
+def test_text_that_is_missing_fails_only_the_parts_that_read_it(launched, tmp_path):
+    with pytest.raises(SystemExit, match=r"these parts failed: step$"):
+        check("step", "kernels", *TINY, f"data.source={tmp_path / 'absent'}", "--out", tmp_path)
+    assert "absent" in figures(tmp_path)["step"]["failed"] and figures(tmp_path)["kernels"]["passed"]
+
+
 def test_the_track_tunes_on_other_tokens_and_repeats_no_run(launched, tmp_path, monkeypatch):
     monkeypatch.setattr(check_gpu, "SCALES", {check_gpu.PEER: (0.01, 1.0), check_gpu.ENTRY: (1.0,)})
     for split in ("train", "val"):

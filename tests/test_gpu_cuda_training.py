@@ -25,7 +25,7 @@ def small(tmp_path):
     data = [f"data.source={tmp_path}", "data.vocab_size=1024", "data.val_tokens=2048", "train.val_every=0"]
     model = ["model.layers=2", "model.width=256", "model.value_embeddings=1", "train.compile=true"]
     sizes = ["train.steps=60", "train.seq_len=512", "train.batch_tokens=3072", "train.micro_tokens=1024"]
-    return ["fineweb", *data, *model, *sizes, "train.windows=[100,300]"]
+    return ["fineweb", *data, *model, *sizes, "train.windows=[100,300]", "wandb.mode=disabled"]
 
 
 @pytest.mark.parametrize("recipe", ["fineweb", "baselines/track3", "gpu_track", "baselines/nanogpt"])

@@ -46,7 +46,7 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
     from gpt_speedrun.model.kernels.choice import Kernels, load
     from gpt_speedrun.model.kernels.cross_entropy import softcap
     from gpt_speedrun.model.kernels.rotary import rotary_angles
-    from gpt_speedrun.model.loss import head_loss
+    from gpt_speedrun.model.loss import chunk_loss, head_loss
     from gpt_speedrun.optim.products import torch_symmetric_product
     from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product
 
@@ -68,8 +68,8 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
     stack = normal(24, width, 4 * width).detach()
     gram = stack, stack.mT, None, 1.0, 1.0, stack.dtype
 
-    def fused(**kernels: Any) -> Callable[[], object]:
-        return both_ways(lambda x, w: head_loss(x, w, None, targets, vocab_size, CAP, Kernels(**kernels)), x, head)
+    def fused(kernels: Kernels, chunk: Callable = chunk_loss) -> Callable[[], object]:
+        return both_ways(lambda x, w: head_loss(x, w, None, targets, vocab_size, CAP, kernels, None, chunk), x, head)
 
     def plain(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         logits = softcap((x @ weight.to(x.dtype).T).float(), CAP)[0]
@@ -92,9 +92,9 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
         return both_ways(compiled(turn), qkv)
 
     return {
-        "head and loss: Triton": fused(exponentiate=load("exponentiate")),
-        "head and loss: Triton, FP8 logits": fused(exponentiate=load("exponentiate"), projection=load("projection")),
-        "head and loss: compiled twin": fused(exponentiate=compiled(twins.exponentiate)),
+        "head and loss: Triton": fused(Kernels(exponentiate=load("exponentiate"))),
+        "head and loss: Triton, FP8 logits": fused(Kernels(load("exponentiate"), projection=load("projection"))),
+        "head and loss: compiled twin": fused(twins, compiled(chunk_loss)),  # the whole chunk, as in the model
         "head and loss: plain logits, compiled": both_ways(compiled(plain), x, head),
         **({"head and loss: Liger-Kernel": both_ways(liger, x, head)} if find_spec("liger_kernel") else {}),
         "MLP with ReLU²: Triton": mlp(load("relu2_mlp")),

@@ -5,6 +5,7 @@ from typing import Any
 
 # The maker's figure for dense bf16 products with fp32 sums, by the driver's exact name: one chip is sold at several
 # speeds, and a slice or a laptop part must not be taken for the whole card.
+# They agree with torchtitan/tools/utils.py and, for the RTX 4090 and the H200 NVL, nanochat/common.py.
 PEAK_TERAFLOPS = {
     "NVIDIA A100-SXM4-40GB": 312,
     "NVIDIA A100-SXM4-80GB": 312,
@@ -16,7 +17,7 @@ PEAK_TERAFLOPS = {
     "NVIDIA H100 NVL": 835,
     "NVIDIA H100 PCIe": 756,
     "NVIDIA H200": 989,
-    "NVIDIA H200 NVL": 835,
+    "NVIDIA H200 NVL": 836,
     "NVIDIA B200": 2250,
 }
 

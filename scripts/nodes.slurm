@@ -10,6 +10,8 @@
 # Two minutes before the time is up, tell the run to save and stop.
 #SBATCH --signal=TERM@120
 set -euo pipefail
+# By default torchrun kills the ranks 30 seconds after passing that signal on. An older one ignores this setting.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
 
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu \

@@ -17,7 +17,7 @@ from .shards import Shard, check_folder, holds_shards, open_shard, shard_paths, 
 from .sources import Text, expand, find_splits, find_text
 from .stdlib import stdlib_files
 
-CACHE_FORMAT = 1  # raise it whenever the same text would give other shards
+CACHE_FORMAT = 2  # raise it whenever the same text would give other shards
 
 
 def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -> Corpus:

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ HELD_OUT_ONE_IN = 10
 MAX_HELD_OUT = 1 << 22
 MAX_CANDIDATES = 1 << 16
 BLOCK_TOKENS = 1 << 21
+LINE_ENDS = (198, 201, 628)  # GPT-2's "\n", "\r" and "\n\n"
 
 Span = tuple[int, int]
 
@@ -25,19 +26,26 @@ class Document(NamedTuple):
     stop: int
 
 
-def find_documents(shards: list[Shard], end_of_text: int) -> Iterator[Document]:
+def find_documents(shards: list[Shard], end_of_text: int, ignored: Collection[int] = ()) -> Iterator[Document]:
+    """Each document, with a hash of its tokens other than those `ignored`."""
     digest, start, position = hashlib.sha256(), 0, 0
     for block in (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)])):
-        done = 0
-        for mark in np.flatnonzero(block == end_of_text).tolist():
+        done, kept = 0, block[np.isin(block, ignored, invert=True)] if ignored else block
+        marks, cuts = (np.flatnonzero(tokens == end_of_text).tolist() for tokens in (block, kept))
+        for mark, cut in zip(marks, cuts, strict=True):
             if position + mark > start:
-                digest.update(block[done:mark].data)
+                digest.update(kept[done:cut].data)
                 yield Document(digest.digest()[:12], start, position + mark)
-                digest, start, done = hashlib.sha256(), position + mark, mark
-        digest.update(block[done:].data)
+                digest, start, done = hashlib.sha256(), position + mark, cut
+        digest.update(kept[done:].data)
         position += len(block)
     if position > start:
         yield Document(digest.digest()[:12], start, position)
+
+
+def find_texts(shards: list[Shard], end_of_text: int) -> Iterator[Document]:
+    """The same whatever the line ends, since a plain file's are normalized and a record's are not."""
+    return find_documents(shards, end_of_text, [token for token in LINE_ENDS if token < end_of_text])
 
 
 def hold_out(tokens: Shard, end_of_text: int, window: int | None) -> list[Span]:
@@ -50,33 +58,37 @@ def hold_out(tokens: Shard, end_of_text: int, window: int | None) -> list[Span]:
     share = max(2, min(window // HELD_OUT_ONE_IN, MAX_HELD_OUT))
     candidates = takewhile(lambda document: document.start < window, find_documents([tokens], end_of_text))
 
-    chosen: dict[bytes, Span] = {}
+    chosen: dict[int, Span] = {}  # by the start of its document
     too_large: list[tuple[int, int, Document]] = []
     held = 0
-    for digest, group in groupby(heapq.nsmallest(MAX_CANDIDATES, candidates), lambda document: document.digest):
+    for _, group in groupby(heapq.nsmallest(MAX_CANDIDATES, candidates), lambda document: document.digest):
         first, *others = group
         size = (first.stop - first.start) * (1 + len(others))
         if held + size > 2 * share:
             too_large.append((size, 1 + len(others), first))
         elif held < share:
-            chosen[digest] = (first.start, first.stop)
+            chosen[first.start] = (first.start, first.stop)
             held += size
     if 2 * held < share and too_large:
-        size, count, (digest, start, stop) = min(too_large)
+        size, count, (_, start, stop) = min(too_large)
         whole = held + size <= min(window // 2, 2 * MAX_HELD_OUT)
-        chosen[digest] = (start if whole else stop - math.ceil((share - held) / count), stop)
+        chosen[start] = (start if whole else stop - math.ceil((share - held) / count), stop)
 
-    spans = list(chosen.values())
-    for digest, _, stop in find_documents([tokens], end_of_text):
-        if (span := chosen.get(digest)) and span[1] != stop:
-            spans.append((stop - (span[1] - span[0]), stop))
+    spans, texts = list(chosen.values()), [tokens.part(start, stop) for start, (_, stop) in chosen.items()]
+    skipped = {  # the tokens of each chosen text that come before its span
+        text.digest: span[0] - start
+        for text, (start, span) in zip(find_texts(texts, end_of_text), chosen.items(), strict=True)
+    }
+    for digest, start, stop in find_texts([tokens], end_of_text):
+        if digest in skipped and start not in chosen:
+            spans.append((min(start + skipped[digest], stop), stop))
     return spans
 
 
 def copies_in(tokens: Shard, val: list[Shard], end_of_text: int) -> list[Span]:
     """The documents of `tokens` that `val` has too."""
-    taken = {document.digest for document in find_documents(val, end_of_text)}
-    return [(start, stop) for digest, start, stop in find_documents([tokens], end_of_text) if digest in taken]
+    taken = {document.digest for document in find_texts(val, end_of_text)}
+    return [(start, stop) for digest, start, stop in find_texts([tokens], end_of_text) if digest in taken]
 
 
 def other_spans(spans: list[Span], total: int) -> list[Span]:

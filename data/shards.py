@@ -35,6 +35,9 @@ class Shard:
         count = min(count, self.tokens - start)
         return np.fromfile(self.path, TOKEN, count, offset=self.header_bytes + TOKEN.itemsize * start)
 
+    def part(self, start: int, stop: int) -> "Shard":
+        return Shard(self.path, stop - start, self.header_bytes + TOKEN.itemsize * start)
+
     def map(self) -> np.ndarray:
         try:
             return np.asarray(np.memmap(self.path, TOKEN, "r", self.header_bytes, (self.tokens,)))

@@ -97,6 +97,23 @@ def test_a_small_file_beside_a_big_one_is_not_all_of_validation(tmp_path):
     assert (train, val) == ([book[:-692]], ["read me" + book[-692:]])
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\n\n"])
+def test_a_record_and_a_file_of_one_text_stay_on_one_side(tmp_path, end):
+    texts = [f"{prose(seed)}{end}and so on{end}" for seed in range(40)]
+    (source := tmp_path / "text").mkdir()
+    records = write_lines(source / "all.jsonl", texts)
+    for index, text in enumerate(texts):
+        (source / f"{index}.txt").write_bytes(text.encode())
+
+    prepare(DataConfig(str(source), None, 257), tmp_path / "held", print)
+    train, val = ([tuple(text.split()) for text in documents(tmp_path / "held", side)] for side in ("train", "val"))
+    assert len(train + val) == 80
+    assert not set(train) & set(val)
+
+    prepare(DataConfig(records, str(source / "0.txt"), 257), tmp_path / "named", print)
+    assert documents(tmp_path / "named", "train") == texts[1:]
+
+
 def test_validation_files_and_documents_leave_the_training_text(tmp_path):
     write_lines(tmp_path / "a.jsonl", ["one", "leaked", "two"])
     val, said = write_lines(tmp_path / "b.jsonl", ["three", "leaked"]), []

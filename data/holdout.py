@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Document(NamedTuple):
     stop: int
 
 
-def find_documents(shards: list[Shard], end_of_text: int, ignored: Collection[int] = ()) -> Iterator[Document]:
+def find_documents(shards: list[Shard], end_of_text: int, ignored: Sequence[int] = ()) -> Iterator[Document]:
     """Each document, with a hash of its tokens other than those `ignored`."""
     digest, start, position = hashlib.sha256(), 0, 0
     for block in (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)])):

@@ -10,6 +10,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # their ranks would share one card; `check-gpu` runs the GPU's tests
 os.environ["WANDB_MODE"] = "disabled"
 
 

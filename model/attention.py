@@ -79,5 +79,5 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, span: int 
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale)
     if mask is None:
         mask = torch.arange(time) <= torch.arange(time)[:, None]
-    scores = ((q @ k.mT).float() * scale).masked_fill(~mask, -torch.inf)
-    return scores.softmax(-1).to(v.dtype) @ v
+    hidden = torch.where(mask, 0, -torch.inf).to(q.dtype)
+    return ((q * scale) @ k.mT).add_(hidden).softmax(-1) @ v

@@ -103,13 +103,14 @@ class SoftmaxMuon(Optimizer):
         real = slice(max(0, n - self.first_row))
         weight, momentum = param.detach()[real], state["momentum"][real]
         grad = param.grad[real].to(momentum.dtype)
-        q = state["probabilities"][real].pow(group["power"])
-        p = q * ((1 - group["mix"]) / self._summed(q.sum()).clamp_min(1e-30)) + group["mix"] / n
-        scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
-
         momentum.lerp_(grad, 1 - group["momentum"])
         y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
-        y.sub_(self._summed(y.sum(0)) / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
+        q = state["probabilities"][real].pow(group["power"])
+        column_sums, mass = self._summed(torch.cat([y.sum(0), q.sum()[None]])).split([width, 1])
+
+        p = q * ((1 - group["mix"]) / mass.clamp_min(1e-30)) + group["mix"] / n
+        scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
+        y.sub_(column_sums / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
         # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
         # It is never rounded to half precision, which would bury its small eigenvalues.
         slabs, rounded = math.gcd(len(y), 2 if y.is_cpu else 8), y.to(group["dtype"] or y.dtype)

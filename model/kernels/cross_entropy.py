@@ -11,6 +11,8 @@ Nothing is divided by the total here. The caller folds that into the far smaller
 logits are read once. The Triton version writes the slopes over z.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -32,10 +34,11 @@ def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[
         shifts, totals, slopes = zip(*(exponentiate(part, offsets, at, cap) for part, at in pieces), strict=True)
         return torch.cat(shifts, -1), torch.cat(totals, -1), torch.cat(slopes, -2)
 
-    y, slope = softcap(z.to(offsets.dtype), cap) if cap else (z, None)
+    y, slope = softcap(z.to(offsets.dtype), cap) if cap else (z.to(offsets.dtype), None)
     y = y + offsets[..., None, :]
     shift = torch.zeros_like(y[..., 0]) if cap else y.amax(-1)
-    terms, skip = (y if cap else y - shift[..., None]).exp(), skip[..., None]
+    # On an AMD CPU, PyTorch's exp2 is four times as fast as its exp.
+    terms, skip = (y if cap else y.sub_(shift[..., None])).mul_(math.log2(math.e)).exp2_(), skip[..., None]
     if fused:  # a mask is free inside a fused pass, and the slowest pass of all on its own
         terms = torch.where(torch.arange(z.size(-1), dtype=skip.dtype, device=z.device) != skip, terms, 0.0)
     else:

@@ -20,7 +20,7 @@ def rotary_angles(context: int, head_dim: int) -> Tensor:
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn x [rows, time, heads, head_dim]. Each channel of a head's first half is paired with one of its second."""
-    (u, v), (cos, sin) = x.chunk(2, dim=-1), angles[:, :, None]
+    (u, v), (cos, sin) = x.to(torch.promote_types(x.dtype, angles.dtype)).chunk(2, dim=-1), angles[:, :, None]
     return torch.cat([u * cos + v * sin, v * cos - u * sin], dim=-1).to(x.dtype)
 
 

@@ -17,6 +17,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpt_speedrun.harness.collector import rare_full_collections
+
 
 def norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:])
@@ -55,8 +57,11 @@ class Model(nn.Module):
         return F.cross_entropy(self.head(norm(x)).flatten(0, 1).float(), targets.flatten())
 
 
-def batch(case: SimpleNamespace, split: str, starts: np.ndarray) -> tuple[Tensor, Tensor]:
-    tokens = np.memmap(next(Path(case.folder, "shards").glob(f"*_{split}_*.bin")), np.uint16, "r", offset=1024)
+def shard(case: SimpleNamespace, split: str) -> np.ndarray:
+    return np.memmap(min(Path(case.folder, "shards").glob(f"*_{split}_*.bin")), np.uint16, "r", offset=1024)
+
+
+def batch(case: SimpleNamespace, tokens: np.ndarray, starts: np.ndarray) -> tuple[Tensor, Tensor]:
     rows = torch.from_numpy(np.stack([tokens[at : at + case.context + 1] for at in starts]).astype(np.int64))
     return rows[:, :-1], rows[:, 1:]
 
@@ -65,12 +70,12 @@ def batch(case: SimpleNamespace, split: str, starts: np.ndarray) -> tuple[Tensor
 def score(model: nn.Module, case: SimpleNamespace, rank: int = 0, ranks: int = 1) -> float:
     starts = np.arange(0, case.val_tokens, case.context)[rank::ranks]
     batches = np.array_split(starts, max(1, case.val_tokens // case.batch_tokens))
-    return sum(model(*batch(case, "val", part)).item() for part in batches) / len(batches)
+    return sum(model(*batch(case, shard(case, "val"), part)).item() for part in batches) / len(batches)
 
 
 def train(case: SimpleNamespace) -> None:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    bare = Model(case)
+    bare, tokens, rows = Model(case), shard(case, "train"), case.batch_tokens // case.context // ranks
     optimizers = [
         torch.optim.Muon(bare.blocks.parameters(), 0.02),
         torch.optim.AdamW([bare.token.weight, bare.head.weight], 0.01, fused=True),
@@ -84,22 +89,22 @@ def train(case: SimpleNamespace) -> None:
     with autocast:
         score(bare, case, rank, ranks)
     for step in range(2 + case.steps):
-        starts = np.random.default_rng([step, rank]).integers(10**6, size=case.batch_tokens // case.context // ranks)
+        starts = np.random.default_rng([step, rank]).integers(len(tokens) - case.context, size=rows)
         with autocast:
-            loss = model(*batch(case, "train", starts))
+            loss = model(*batch(case, tokens, starts))
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()
         model.zero_grad()
         if step < 2:  # a warm-up like ours, for compiling and the first allocations
             start = time.perf_counter()
-    step_seconds = (time.perf_counter() - start) / case.steps
+    seconds = time.perf_counter() - start
     with autocast:
-        result = {"step_seconds": step_seconds, "val_loss": score(bare, case, rank, ranks)}
+        result = {"train_seconds": seconds, "val_loss": score(bare, case, rank, ranks)}
     if rank == 0:
         state = {"model": bare.state_dict(), "optim": [each.state_dict() for each in optimizers]}
         torch.save(state, Path(case.folder, "plain.pt"))
-        Path(case.folder, "plain.json").write_text(json.dumps(result))
+        Path(case.folder, f"{case.way}.json").write_text(json.dumps(result))
     if ranks > 1:
         dist.destroy_process_group()
 
@@ -137,4 +142,7 @@ def export(case: SimpleNamespace) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](SimpleNamespace(**json.loads(sys.argv[2])))
+    told = SimpleNamespace(**json.loads(sys.argv[2]))
+    if told.way == "tuned":
+        rare_full_collections()
+    globals()[sys.argv[1]](told)

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from gpt_speedrun.configs.schema import MISTAKES, Config, load
-from gpt_speedrun.data import Corpus, open_corpus
+from gpt_speedrun.data import Corpus, open_corpus, would_read
 from gpt_speedrun.harness import checkpoint, collector, device, memory
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
@@ -187,6 +187,8 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
 
 def claim(path: Path, config: Config, about: dict[str, Any]) -> RunFolder:
     """Take the run folder, which must be new or hold this very run."""
+    if not (path / CONFIG).exists() and would_read(config.data, path):
+        raise UsageError(f"the run folder {path} would become part of the text; set run.dir to a folder outside it")
     folder = RunFolder(path)
     if (path / CONFIG).exists():
         folder.refuse_other_run(settings(load([str(path)])), settings(config))

@@ -3,7 +3,7 @@
 from .config import DataConfig, DataError
 from .corpus import Corpus, open_corpus
 from .prepare import prepare
-from .sources import read_tokens
+from .sources import read_tokens, would_read
 from .tokenizer import Tokenizer
 
-__all__ = ["Corpus", "DataConfig", "DataError", "Tokenizer", "open_corpus", "prepare", "read_tokens"]
+__all__ = ["Corpus", "DataConfig", "DataError", "Tokenizer", "open_corpus", "prepare", "read_tokens", "would_read"]

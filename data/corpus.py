@@ -46,7 +46,8 @@ def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -
     digests = [check_folder(folder, config.vocab_size) for folder in dict.fromkeys(s.path.parent for s in train)]
     corpus = Corpus(train, val, config, seq_len, "".join(digests))
     if train_tokens > (one_pass := corpus.rows_per_pass * seq_len):
-        say(f"this run makes {train_tokens / one_pass:,.2f} passes over its {one_pass:,} training tokens")
+        passes = f"{train_tokens / one_pass:,.2f} passes over its {one_pass:,} training tokens"
+        say(f"this run makes {passes}; the validation loss may rise after the first")
     return corpus
 
 

@@ -12,7 +12,7 @@ from .bulk import encode_stream
 from .cache import Say
 from .config import FINEWEB, HUB_PREFIX, STDLIB, DataConfig, DataError, as_list, is_local, local_path
 from .readers import is_binary, read_file, read_hub
-from .shards import MANIFEST, TOKEN
+from .shards import MANIFEST, TOKEN, holds_shards
 from .stdlib import read_stdlib
 from .tokenizer import Tokenizer
 
@@ -71,6 +71,16 @@ def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int |
         if limit is not None and count >= limit:
             break
     return np.concatenate(blocks)[:limit].astype(np.int64)
+
+
+def would_read(config: DataConfig, path: Path) -> bool:
+    """Whether files written into the folder `path` would become part of the text."""
+    names = filter(is_local, as_list(config.source) + as_list(config.val_source))
+    folders = [found.resolve() for name in names for found in expand(name) if found.is_dir()]
+    within = [
+        path.resolve().relative_to(f) for f in folders if path.resolve().is_relative_to(f) and not holds_shards(f)
+    ]
+    return any(not any(part.startswith(".") for part in inner.parts) for inner in within)
 
 
 def expand(name: str) -> list[Path]:

@@ -10,7 +10,7 @@ import math
 import re
 import typing
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -77,6 +77,8 @@ def find_config(name: str, recipes: Path, beside: Path = Path()) -> Path:
     for path in (beside / user_path(name), recipes / f"{name}.yaml", recipes / name, beside / f"{name}.yaml"):
         if path.is_file():
             return path
+    if (beside / user_path(name)).is_dir():
+        raise UsageError(f"{name} is not a run folder; to train on the text or shards in it, write data.source={name}")
     known = sorted(path.relative_to(recipes).with_suffix("").as_posix() for path in recipes.rglob("*.yaml"))
     raise UsageError(f"{name} is not a config file, a run folder or a recipe; the recipes are {', '.join(known)}")
 
@@ -87,17 +89,18 @@ def read_config(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dic
         raise UsageError(f"{path} extends itself; remove one `extends:` from the circle")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise UsageError(f"{path} is over {MAX_CONFIG_BYTES} bytes, too large for a config; text goes in data.source")
+    hint = "" if path.suffix in (".yaml", ".yml") else "; text goes in data.source"
     try:
         text = path.read_text(encoding="utf-8-sig")
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise UsageError(f"{path} is not a config; it needs lines of `key: value`")
+            raise UsageError(f"{path} is not a config; it needs lines of `key: value`{hint}")
         tree = OmegaConf.to_container(OmegaConf.load(io.StringIO(text.replace("$", DOLLAR))))
         values = {key: replaced(value, DOLLAR, "$") for key, value in flatten(typing.cast(dict, tree)).items()}
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}, is not valid YAML: {error.problem}") from None
+        raise UsageError(f"{path}, line {line}, is not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise UsageError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
     if (parent := values.pop("extends", None)) is None:
@@ -136,6 +139,15 @@ def literal(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def nearest(key: str, values: Mapping[str, Any], known: Collection[str]) -> str:
+    """The known key that a misspelt one most likely means. Where a section has a `use`, the one in use comes first."""
+    section, _, name = key.rpartition(".")
+    if (in_use := f"{section}.{values.get(f'{section}.use')}.{name}") in known:
+        return in_use
+    namesakes = [other for other in known if other.endswith(f".{name}")]
+    return difflib.get_close_matches(key, namesakes or known, 1, 0)[0]
+
+
 def build(schema: type[T], values: Mapping[str, Any]) -> T:
     """The schema's defaults with `values` set, each checked against its type."""
     kinds, config = dict(key_types(schema)), OmegaConf.structured(schema)
@@ -145,9 +157,8 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
                 if value is None:  # a heading whose lines are all commented out
                     continue
                 raise UsageError(f"{key} is a section, not a setting; did you mean {inner[0]}?")
-            namesakes = [known for known in kinds if known.endswith("." + key.rpartition(".")[2])]
             raise UsageError(
-                f"unknown key {key}; did you mean {difflib.get_close_matches(key, namesakes or kinds, 1, 0)[0]}?"
+                f"unknown key {key}; did you mean {nearest(key, settings(schema()) | dict(values), kinds)}?"
             )
         if isinstance(value, int | float) and str in (typing.get_args(kinds[key]) or (kinds[key],)):
             raise UsageError(f"{key} takes text, but YAML reads its value as {value!r}; put it in quotes")

@@ -91,4 +91,4 @@ class Record(NoRecord):
         self.tracker.finish(self.summary)
         self.summarise(status)  # again, now that `wall_seconds` is whole
         self.folder.close()
-        say(verdict(self.summary, self.folder.path))
+        say(verdict(self.summary, self.folder.path, self.rows))

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+RISE = 0.05  # of a final validation loss over the run's lowest, which is more than noise
+
 
 def outcome(rows: Sequence[Mapping[str, Any]], status: str, target: float | None) -> dict[str, Any]:
     """The summary's figures. Only a finished run whose final loss is at or under the target has met it."""
@@ -42,8 +44,8 @@ def launch_command() -> str:
     return f"{shlex.quote(os.environ.get('SPEEDRUN_COMMAND', 'speedrun'))} train"
 
 
-def verdict(summary: Mapping[str, Any], folder: Path) -> str:
-    """How a run ended, and where it is."""
+def verdict(summary: Mapping[str, Any], folder: Path, rows: Sequence[Mapping[str, Any]] = ()) -> str:
+    """How a run ended, and where it is. `rows` are its metrics."""
     steps, target, place = summary["steps"], summary["target_loss"], shlex.quote(str(folder))
     if summary["status"] == "diverged":
         return f"Diverged at step {steps}: the loss blew up. Try a lower learning rate.\nRun folder: {place}"
@@ -58,4 +60,7 @@ def verdict(summary: Mapping[str, Any], folder: Path) -> str:
     else:
         first = f"step {summary['steps_to_target']}, {summary['seconds_to_target']:.1f} s"
         text = f"Met the target of {target:g} at {first}; {end}."
+    lowest, step = min(((row["val_loss"], row["step"]) for row in rows if "val_loss" in row), default=(loss, 0))
+    if step and loss > lowest + RISE:
+        text += f"\nThe loss rose from {lowest:.4f} at step {step}. If the text ran out, take fewer steps or add text."
     return f"{text}\nRun folder: {place}"

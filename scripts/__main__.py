@@ -11,6 +11,7 @@ from gpt_speedrun.harness.errors import one_line_exit
 
 def main() -> None:
     rare_full_collections()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with one_line_exit(*MISTAKES):
         dispatch(scripts, "speedrun", __doc__, sys.argv[1:])
 

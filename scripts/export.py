@@ -32,6 +32,8 @@ class Trained(NamedTuple):
 def load(folder: str | Path, device: str | None = None) -> Trained:
     """The model in an export or in a run folder's newest checkpoint, in fp32, on the GPU if there is one."""
     folder = user_path(folder)
+    if not folder.exists():
+        raise UsageError(f"{folder} does not exist; name the run folder that `train` printed, or an export")
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a run folder or an export: it has no {CONFIG}")
     config = schema.load([str(folder)])

@@ -1,6 +1,5 @@
 """Continue a prompt with a trained model, printing each token as it comes."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from codecs import iterdecode
 from itertools import islice, takewhile
@@ -33,7 +32,6 @@ def run(args: Namespace) -> None:
     prompt = [tokenizer.end_of_text, *tokenizer.encode(args.prompt)]
     tokens = generate(model, prompt, config.train.windows[-1], args.temperature, args.top_k, args.seed)
     document = takewhile(lambda token: token != tokenizer.end_of_text, islice(tokens, args.tokens))
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     print(args.prompt, end="", flush=True)
     for text in iterdecode((tokenizer.decode_bytes([token]) for token in document), "utf-8", "replace"):
         print(text, end="", flush=True)

@@ -15,10 +15,11 @@ from gpt_speedrun.configs.schema import load
 from gpt_speedrun.harness.analysis import plot
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.groups import group_runs
-from gpt_speedrun.harness.analysis.runs import read_folder, read_runs
+from gpt_speedrun.harness.analysis.runs import Point, read_folder, read_runs
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.harness.config_files import flatten, to_yaml
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.summary import verdict
 
 RULE = "=" * 100
 
@@ -55,6 +56,28 @@ def test_runs_are_grouped_by_all_but_their_seed(tmp_path, ask):
     text = ask(slow, fast)
     assert "fast is fastest" in text and "optim.lr=0.2" in text and "0.50 (" in text
     assert "Nothing reached 2" in ask(slow, fast, "--target", "2")
+
+
+def test_a_loss_that_rose_is_not_told_to_take_more_steps(tmp_path, ask):
+    points = [Point(0, 0.0, 9.0), Point(10, 1.0, 4.0), Point(20, 2.0, 5.0)]
+    folder = write_run(tmp_path, points)
+    assert "more steps will not help" in ask(folder, "--json")["verdict"]
+    assert "rose from 4.0000 at step 10" in verdict(running.summary(folder), folder, running.metrics(folder))
+    folder = write_run(tmp_path, points[:2])
+    assert "Take more steps" in ask(folder, "--json")["verdict"]
+    assert "rose from" not in verdict(running.summary(folder), folder, running.metrics(folder))
+
+
+def test_a_folder_of_runs_is_read_without_its_exports_or_the_projects_records(tmp_path, monkeypatch):
+    records = write_group(tmp_path / "records")
+    monkeypatch.setattr("gpt_speedrun.harness.analysis.runs.RECORDS", records.resolve())
+    mine = write_run(tmp_path / "mine", curve())
+    (tmp_path / "export").mkdir()
+    for name in "config.yaml", "model.safetensors", "merges.txt":
+        (tmp_path / "export" / name).touch()
+    runs, problems = read_runs([tmp_path])
+    assert ([run.path for run in runs], problems) == ([mine], [])
+    assert len(read_runs([records])[0]) == 3
 
 
 def test_an_edit_to_the_code_makes_a_new_group(tmp_path, ask):

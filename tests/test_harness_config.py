@@ -36,6 +36,8 @@ def test_values_as_people_type_them(tmp_path):
     ("argument", "words"),
     [
         ("train.step=5", "did you mean train.steps?"),
+        ("optim.hidden.lr=0.1", "did you mean optim.hidden.muon.lr?"),
+        ("optim.head.lr=0.1", "did you mean optim.head.softmax_muon.lr?"),
         ("steps=5", "did you mean train.steps?"),
         ("model=3", "is a section"),
         ("train.steps=0", "at least 1"),

@@ -11,10 +11,11 @@ import termios
 
 import pytest
 from forking import Run
-from running import ENVIRONMENT, TINY, TRAINER, curve, metrics, python, run, speedrun, summary
+from running import ENVIRONMENT, TINY, TRAINER, curve, metrics, python, run, speedrun, summary, train
 
 from gpt_speedrun.configs.schema import load
 from gpt_speedrun.harness.config_files import settings
+from gpt_speedrun.harness.errors import UsageError
 
 
 def test_smoke_meets_its_target_and_leaves_a_whole_folder(tmp_path):
@@ -142,6 +143,14 @@ def test_a_mistake_is_one_line_and_makes_no_run_folder(tmp_path, argument, words
     error = speedrun("train", "smoke", argument, status=2, cwd=tmp_path).stderr
     assert error.count("\n") == 1 and (words in error or words.replace("train", "val") in error)
     assert not (tmp_path / "logs").exists()
+
+
+def test_a_run_writes_nothing_into_its_own_text(tmp_path):
+    (tmp_path / "book.txt").write_text(" ".join(map(str, range(3000))))
+    for folder in tmp_path, tmp_path / "logs" / "run":
+        with pytest.raises(UsageError, match="part of the text"):
+            train(folder, *TINY, f"data.source={tmp_path}")
+    assert [path.name for path in tmp_path.iterdir()] == ["book.txt"]
 
 
 def test_on_a_terminal_with_no_login_there_is_a_bar_and_an_offline_wandb_run(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ..summary import RISE
 from .groups import Axis, BySeed, Group, differences
 from .runs import FINEWEB, Run
 from .stats import Estimate, difference, estimate
@@ -50,7 +51,8 @@ def compare(
         arrivals = [(row["steps_to_target"], row["steps"]) for group, row in ranked if not group.shorter]
         if any(arrival and arrival["mean"] < 0.8 * steps for arrival, steps in arrivals):
             notes.append("The target is crossed in mid-schedule, so shorter schedules would be faster; see race --fit.")
-    verdict += "".join(f" {row['name']} is not ranked: {row['not_ranked']}." for row in rows if row["not_ranked"])
+    apart = [f" {row['name']} is not ranked: {row['not_ranked']}." for row in rows if row["not_ranked"]]
+    verdict += "".join(apart[:3]) + (f" Nor are {len(apart) - 3} more; --json says why." if apart[3:] else "")
     return {"target": target, "alpha": alpha, "groups": rows, "notes": notes, "winner": winner, "verdict": verdict}
 
 
@@ -170,8 +172,11 @@ def _verdict(
     if not ranked:
         return None, "Nothing can be ranked."
     if not arrived:
-        loss, name = min((group.loss().mean, group.name) for group, _ in ranked)
-        return None, f"Nothing reached {target:g}; the lowest final loss is {loss:.4f}, by {name}. Take more steps."
+        best = min((group for group, _ in ranked), key=lambda group: group.loss().mean)
+        lowest = f"the lowest final loss is {best.loss().mean:.4f}, by {best.name}"
+        rose = any(run.loss > point.loss + RISE for run in best.runs for point in run.curve)
+        advice = "Its loss rose before the end, so more steps will not help." if rose else "Take more steps."
+        return None, f"Nothing reached {target:g}; {lowest}. {advice}"
     seconds, leader = min(arrived, key=lambda pair: pair[0])
     reaches = f"reaches {target:g} in {seconds_text(seconds)}"
     p_reaches = leader.loss().p_below(target)

@@ -26,6 +26,7 @@ FINEWEB_SETTINGS = {
     "data.val_offset": 0,
 }
 MAX_LOG_BYTES = 2**26
+RECORDS = Path(__file__).resolve().parents[2] / "logs" / "records"  # the project's own, among a checkout's runs
 # All are anchored at the start of a line, because the source at the top of a log holds the same words.
 VALIDATION = re.compile(
     r"^step:(?P<step>\d+)/(?P<steps>\d+) (?P<losses>val_loss:.*?) train_time:(?P<time>\d+\.?\d*)(?P<unit>m?s)\b", re.M
@@ -101,9 +102,10 @@ def _candidates(path: Path) -> Iterator[Path]:
         yield path.parent if path.exists() and (path.parent / SUMMARY).exists() else path
     elif (path / SUMMARY).exists() or (path / METRICS).exists():
         yield path
-    else:
+    elif not all((path / name).exists() for name in (CONFIG, "model.safetensors")):  # an export has no curve
         for inner in sorted(path.glob("[!.]*")):
-            if inner.is_dir() or inner.suffix in (".txt", ".log"):
+            shipped = inner.name == RECORDS.name and inner.resolve() == RECORDS
+            if (inner.is_dir() and not shipped) or inner.suffix in (".txt", ".log"):
                 yield from _candidates(inner)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,12 @@ from contextlib import contextmanager
 def rare_full_collections() -> None:
     """For a command's start. Otherwise they take a third of the time that importing torch and exiting do."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # whose bindings would list each uncollected object as a leak
+        gc.freeze()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from inspect import unwrap
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,8 @@ from .limits import OptimError, check_limits
 
 Group = dict[str, Any]
 State = dict[str, Any]
+# Without the wrapper that hides it from the compiler, which imports the compiler: over a second of an uncompiled run.
+add_param_group = unwrap(torch.optim.Optimizer.add_param_group)
 
 
 def state_dtype(param: Tensor) -> torch.dtype:
@@ -45,7 +48,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         check_limits({**self.defaults, **param_group})
-        super().add_param_group(param_group)
+        add_param_group(self, param_group)
         for param in self.param_groups[-1]["params"]:
             if param.ndim not in self.dimensions:
                 self.param_groups.pop()

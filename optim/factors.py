@@ -32,7 +32,8 @@ class FactoredOptimizer(StackedOptimizer):
         for side in sides:
             factor = zeros(param, *param.shape[:-2], shape[side], shape[side])
             state[f"{SIDES[side]}_factor"] = factor
-            state[f"{SIDES[side]}_{derived}"] = torch.diag_embed(factor.new_ones(factor.shape[:-1]))
+            state[f"{SIDES[side]}_{derived}"] = identity = factor.new_zeros(factor.shape)
+            identity.diagonal(dim1=-2, dim2=-1).fill_(1)
         return state
 
     def accumulate(self, group: Group, stack: Stack, grad: Tensor) -> None:

@@ -65,7 +65,7 @@ class Route:
         flat = {}
         for shard in self.shards:
             for key, layout in self._layout(shard).items():
-                whole = torch.empty_like(layout, device=shard.param.device)
+                whole = torch.empty(layout.shape, dtype=layout.dtype, device=shard.param.device)
                 pieces = shard.pieces(whole)
                 if self.ranks.rank in pieces:
                     pieces[self.ranks.rank].copy_(torch.as_tensor(self.optimizer.state[shard.local][key]))

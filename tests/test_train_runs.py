@@ -119,6 +119,12 @@ def test_nothing_compiles_on_the_clock_and_the_checkpoint_fits_a_plain_model(tmp
     assert load_trained(tmp_path / "run").model.head.weight.any()
 
 
+def test_an_uncompiled_run_does_not_wait_for_the_compiler_to_load(tmp_path):
+    command = [sys.executable, "-X", "importtime", TRAINER, *TINY, "optim.hidden.use=soap", f"run.dir={tmp_path}"]
+    imported = run(*command).stderr
+    assert " torch\n" in imported and " torch._dynamo\n" not in imported
+
+
 def test_without_a_compiler_it_runs_uncompiled(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "running uncompiled" in Run(tmp_path / "auto", *TINY, "train.compile=auto").ends_with(0)

@@ -49,6 +49,7 @@ train:
   - 0
   candidates:
   - 512
+  observe: counts
   target_loss: 4.45
   val_every: 0
   save_every: null
@@ -73,55 +74,58 @@ optim:
       normuon_beta: 0.9
     soap:
       lr: 0.008
-      beta1: 0.9
-      beta2: 0.95
+      beta1: 0.72
+      beta2: 0.9
       factor_beta: null
       eps: 1.0e-12
       weight_decay: 0.0
       refresh_every: 10
       refresh: power
+      refresh_ramp: false
       stagger: false
-      one_sided: true
+      one_sided: false
       max_side: 4096
       factorized: false
       orthogonalize: false
     shampoo:
       lr: 0.008
-      beta1: 0.9
-      beta2: 0.95
+      beta1: 0.72
+      beta2: 0.9
       factor_beta: null
       eps: 1.0e-12
       weight_decay: 0.0
       power: 0.5
       damping: 0.0001
       refresh_every: 10
+      refresh_ramp: false
       stagger: false
       max_side: 4096
     adamw:
       lr: 0.008
-      beta1: 0.9
+      beta1: 0.8
       beta2: 0.95
       eps: 1.0e-10
       weight_decay: 0.0
   head:
     use: softmax_muon
     softmax_muon:
-      lr: 0.065
-      momentum: 0.8
+      lr: 0.08
+      momentum: 0.75
       nesterov: true
       weight_decay: 0.0
-      mix: 0.7
-      probability_beta: 0.9
-      damping: 0.0001
-      iterations: 6
+      mix: 0.1
+      power: 0.5
+      probability_beta: 0.98
+      damping: 0.1
+      iterations: 5
     adamw:
-      lr: 0.02
-      beta1: 0.5
-      beta2: 0.999
-      eps: 1.0e-10
+      lr: 0.017
+      beta1: 0.2
+      beta2: 0.99
+      eps: 3.0e-07
       weight_decay: 0.0
     muon:
-      lr: 0.045
+      lr: 0.07
       momentum: 0.8
       nesterov: true
       weight_decay: 0.0
@@ -131,14 +135,15 @@ optim:
       normuon: false
       normuon_beta: 0.9
     soap:
-      lr: 0.008
-      beta1: 0.8
+      lr: 0.006
+      beta1: 0.5
       beta2: 0.99
       factor_beta: null
       eps: 1.0e-12
       weight_decay: 0.0
       refresh_every: 10
       refresh: power
+      refresh_ramp: false
       stagger: false
       one_sided: true
       max_side: 4096

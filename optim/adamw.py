@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .base import Group, State, add_param_group
+from .limits import OptimError
 
 
 class AdamW(torch.optim.AdamW):
@@ -18,5 +19,7 @@ class AdamW(torch.optim.AdamW):
         super().__init__(params, lr, fused=True, **settings)
 
     def initial_state(self, param: Tensor, group: Group) -> State:
+        if not param.is_contiguous():  # the fused step would pair its elements with the wrong gradients
+            raise OptimError(f"a parameter of shape {tuple(param.shape)} must be contiguous to be routed to AdamW")
         step = torch.zeros((), dtype=torch.float32, device=param.device)
         return {"step": step, "exp_avg": param.new_zeros(param.shape), "exp_avg_sq": param.new_zeros(param.shape)}

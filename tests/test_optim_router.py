@@ -242,6 +242,7 @@ def test_parameters_that_fit_no_optimizer_are_refused():
         ({"w": (matrix, "vector")}, r"w has shape \(4, 4\)"),
         ({"w": (matrix, "head"), "v": (matrix, "embedding")}, "v and w are one parameter"),
         ({"w": (matrix, "head"), "v": (other, "head")}, "only one"),
+        ({"w": (nn.Parameter(torch.zeros(4, 3).T), "embedding")}, "must be contiguous"),
         ({}, "no parameters"),
     ]:
         with pytest.raises(OptimError, match=message):

@@ -77,10 +77,12 @@ def would_read(config: DataConfig, path: Path) -> bool:
     """Whether files written into the folder `path` would become part of the text."""
     names = filter(is_local, as_list(config.source) + as_list(config.val_source))
     folders = [found.resolve() for name in names for found in expand(name) if found.is_dir()]
-    within = [
-        path.resolve().relative_to(f) for f in folders if path.resolve().is_relative_to(f) and not holds_shards(f)
-    ]
-    return any(not any(part.startswith(".") for part in inner.parts) for inner in within)
+    path = path.resolve()
+    for folder in filter(path.is_relative_to, folders):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if not hidden and not holds_shards(folder):
+            return True
+    return False
 
 
 def expand(name: str) -> list[Path]:

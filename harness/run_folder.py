@@ -15,6 +15,7 @@ from .files import sync, write_text
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "log.txt"
+WEIGHTS = "model.safetensors"  # what an export holds beside its config
 # These do not change what is computed, beyond rounding, so a resumed run may set them anew.
 FREE_KEYS = (
     "run.",

@@ -15,12 +15,10 @@ from gpt_speedrun.harness.config_files import to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path, write_text
 from gpt_speedrun.harness.plan import Plan
-from gpt_speedrun.harness.run_folder import CONFIG
+from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS
 
 if TYPE_CHECKING:
     from gpt_speedrun.model.gpt import GPT
-
-WEIGHTS = "model.safetensors"
 
 
 class Trained(NamedTuple):

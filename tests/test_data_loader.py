@@ -165,7 +165,9 @@ def test_passes_are_announced_and_too_little_is_refused(tmp_path):
     said = []
     for train_tokens in 32, 80:
         load(write(tmp_path, [range(33)]), 8, train_tokens, said.append)
-    assert [line.partition(";")[0] for line in said] == ["this run makes 2.50 passes over its 32 training tokens"]
+    assert said == [
+        "this run makes 2.50 passes over its 32 training tokens; the validation loss may rise after the first"
+    ]
     with pytest.raises(DataError, match="found 33 tokens and one row needs 65"):
         load(tmp_path, 64)
 

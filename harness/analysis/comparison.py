@@ -139,17 +139,17 @@ def _track_3_duels(rows: Sequence[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _log_ratio(a: BySeed, b: BySeed) -> Estimate:
+def log_ratio(a: BySeed, b: BySeed) -> Estimate:
     return difference(*({seed: math.log(time) for seed, time in times.items()} for times in (a, b)))
 
 
 def duel(a: Group, b: Group, target: float, alpha: float, comparisons: int = 1) -> Duel:
     """`a`'s seconds over `b`'s. Each claim sets the most that its winner needs against the least its loser does."""
     (a_least, a_most), (b_least, b_most) = a.time_bounds(target, "seconds"), b.time_bounds(target, "seconds")
-    ratio = math.exp(_log_ratio(a_most, b_most).mean) if a_most and b_most else None
+    ratio = math.exp(log_ratio(a_most, b_most).mean) if a_most and b_most else None
     ends, chances = [], []
     for most, least, sign in (b_most, a_least, -1), (a_most, b_least, 1):
-        gap = _log_ratio(most, least) if most else None
+        gap = log_ratio(most, least) if most else None
         interval = gap and gap.interval(alpha / comparisons)
         ends.append(math.exp(sign * min(interval[1], 100)) if interval else None)
         chances.append(gap and gap.p_below(0))

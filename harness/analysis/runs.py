@@ -15,7 +15,7 @@ import yaml
 
 from ..config_files import flatten
 from ..errors import UsageError
-from ..run_folder import CONFIG, METRICS, SUMMARY, read_summary, whole_lines
+from ..run_folder import CONFIG, METRICS, SUMMARY, WEIGHTS, read_summary, whole_lines
 
 FINEWEB, FINEWEB_TARGET = "FineWeb", 3.28
 FINEWEB_SETTINGS = {
@@ -102,7 +102,7 @@ def _candidates(path: Path) -> Iterator[Path]:
         yield path.parent if path.exists() and (path.parent / SUMMARY).exists() else path
     elif (path / SUMMARY).exists() or (path / METRICS).exists():
         yield path
-    elif not all((path / name).exists() for name in (CONFIG, "model.safetensors")):  # an export has no curve
+    elif not all((path / name).exists() for name in (CONFIG, WEIGHTS)):  # an export has no curve
         for inner in sorted(path.glob("[!.]*")):
             shipped = inner.name == RECORDS.name and inner.resolve() == RECORDS
             if (inner.is_dir() and not shipped) or inner.suffix in (".txt", ".log"):

@@ -34,7 +34,8 @@ def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[
         shifts, totals, slopes = zip(*(exponentiate(part, offsets, at, cap) for part, at in pieces), strict=True)
         return torch.cat(shifts, -1), torch.cat(totals, -1), torch.cat(slopes, -2)
 
-    y, slope = softcap(z.to(offsets.dtype), cap) if cap else (z.to(offsets.dtype), None)
+    wide = z.to(offsets.dtype)
+    y, slope = softcap(wide, cap) if cap else (wide, None)
     y = y + offsets[..., None, :]
     shift = torch.zeros_like(y[..., 0]) if cap else y.amax(-1)
     # On an AMD CPU, PyTorch's exp2 is four times as fast as its exp.

@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpt_speedrun.harness.analysis.alternatives import short_name
-from gpt_speedrun.harness.analysis.comparison import ALPHA
+from gpt_speedrun.harness.analysis.comparison import ALPHA, log_ratio
 from gpt_speedrun.harness.analysis.groups import Axis, Group
 from gpt_speedrun.harness.analysis.plot import STYLE
 from gpt_speedrun.harness.analysis.runs import read_runs
-from gpt_speedrun.harness.analysis.stats import difference
+from gpt_speedrun.harness.analysis.stats import Estimate, difference
 from gpt_speedrun.harness.analysis.tables import plain, table
 
 Row = dict[str, Any]  # a row of a race.json
@@ -45,10 +45,13 @@ def marks(rows: Mapping[Any, Row], figure: str) -> dict[Any, Mark]:
     return {name: Mark(x["mean"], *(x["interval"] or [x["mean"]] * 2)) for name, x in found.items()}
 
 
+def mark(estimate: Estimate) -> Mark:
+    return Mark(estimate.mean, *(estimate.interval(ALPHA) or [estimate.mean] * 2))
+
+
 def gap(a: Mapping[Any, float], b: Mapping[Any, float]) -> Mark:
     """`a` less `b`, seed by seed."""
-    estimate = difference(a, b)
-    return Mark(estimate.mean, *(estimate.interval(ALPHA) or [estimate.mean] * 2))
+    return mark(difference(a, b))
 
 
 def excess(row: Row, base: Row) -> Mark:
@@ -57,8 +60,8 @@ def excess(row: Row, base: Row) -> Mark:
 
 def ratio(a: Group, b: Group, target: float, unit: Axis) -> Mark:
     """How long `a` takes to the target, over how long `b` does."""
-    logs = ({seed: math.log(x) for seed, x in runs.time_bounds(target, unit)[0].items()} for runs in (a, b))
-    return Mark(*map(math.exp, gap(*logs)))
+    times = (runs.time_bounds(target, unit)[0] for runs in (a, b))
+    return Mark(*map(math.exp, mark(log_ratio(*times))))
 
 
 def dots(axes: Axes, label: str, points: Mapping[str, Mark]) -> None:

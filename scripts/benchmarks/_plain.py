@@ -68,9 +68,9 @@ def batch(case: SimpleNamespace, tokens: np.ndarray, starts: np.ndarray) -> tupl
 
 @torch.no_grad()
 def score(model: nn.Module, case: SimpleNamespace, rank: int = 0, ranks: int = 1) -> float:
-    starts = np.arange(0, case.val_tokens, case.context)[rank::ranks]
+    tokens, starts = shard(case, "val"), np.arange(0, case.val_tokens, case.context)[rank::ranks]
     batches = np.array_split(starts, max(1, case.val_tokens // case.batch_tokens))
-    return sum(model(*batch(case, shard(case, "val"), part)).item() for part in batches) / len(batches)
+    return sum(model(*batch(case, tokens, part)).item() for part in batches) / len(batches)
 
 
 def train(case: SimpleNamespace) -> None:

@@ -11,7 +11,8 @@ from .bulk import SEPARATOR
 from .config import DataError
 
 # Left out, so that a loss means the same everywhere: tests, generated tables, what distributions package apart
-# (tkinter, venv), and what Python 3.11 to 3.14 add, drop or move (distutils, cgi, pathlib, datetime).
+# (tkinter, venv), and what Python 3.12 to 3.15 add, drop or move (cgi, pathlib, datetime, profiling).
+# A change to this list changes the text under users' unfinished runs, which then refuse to go on.
 MODULES = """
     _collections_abc _pydecimal _pyio _strptime _threading_local _weakrefset abc argparse asyncio base64 bdb bisect bz2
     calendar cmd code codecs codeop collections colorsys compileall concurrent/futures configparser contextlib copy

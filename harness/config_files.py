@@ -12,7 +12,7 @@ import typing
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import yaml
 from omegaconf import OmegaConf
@@ -21,7 +21,6 @@ from omegaconf.errors import OmegaConfBaseException
 from .errors import UsageError
 from .files import user_path
 
-T = TypeVar("T")
 MAX_CONFIG_BYTES = 2**20
 DOLLAR = "\ue024"  # stands in for $ while omegaconf reads or writes YAML, where it would parse ${...}
 KINDS = {
@@ -148,7 +147,7 @@ def nearest(key: str, values: Mapping[str, Any], known: Collection[str]) -> str:
     return difflib.get_close_matches(key, namesakes or known, 1, 0)[0]
 
 
-def build(schema: type[T], values: Mapping[str, Any]) -> T:
+def build[T](schema: type[T], values: Mapping[str, Any]) -> T:
     """The schema's defaults with `values` set, each checked against its type."""
     kinds, config = dict(key_types(schema)), OmegaConf.structured(schema)
     for key, value in values.items():

@@ -1,6 +1,7 @@
 """Sets a process up to run fast on its device, and settles the `auto` settings by what the device can do."""
 
 import ctypes
+import logging
 import os
 import platform
 import shutil
@@ -63,6 +64,8 @@ def choose_compile(config: TrainConfig, device: torch.device, say: Callable[[str
     if missing:
         say(f"running uncompiled, which is slower: torch.compile needs {missing}")
         return False
+    if device.type == "cpu":  # or the compiler remarks that it found a CUDA toolkit and no GPU
+        logging.getLogger("torch.utils.cpp_extension").addFilter(lambda line: "No CUDA runtime" not in line.msg)
     torch._dynamo.config.suppress_errors = config.compile == "auto"  # a compiler that fails only costs speed
     torch._dynamo.config.recompile_limit = 64  # one for each batch shape of a schedule
     return True

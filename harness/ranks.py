@@ -7,15 +7,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .errors import UsageError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def share(self, value: T) -> T:
+    def share[T](self, value: T) -> T:
         """Rank 0's `value`, on every rank."""
         box = [value]
         if self.size > 1:
@@ -89,7 +86,7 @@ class Ranks:
         """Whether every rank has the same `value`."""
         return not self.max(self.share(value) != value)[0]
 
-    def on_first(self, job: Callable[[], T]) -> T | None:
+    def on_first[T](self, job: Callable[[], T]) -> T | None:
         """The result of `job` on rank 0, and None elsewhere. If it meets bad input or a full disk, all ranks raise."""
         result, failure = None, None
         try:

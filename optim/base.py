@@ -70,12 +70,20 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups = [self.defaults | group for group in state_dict["param_groups"]]  # for settings newer than the state
-        super().load_state_dict(state_dict | {"param_groups": groups})
-        # torch has cast the state to each parameter's dtype, and shares memory with `state_dict` where it did not.
-        saved = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
-        params = chain.from_iterable(group["params"] for group in self.param_groups)
-        for index, param in zip(saved, params, strict=True):
-            for key, value in state_dict["state"].get(index, {}).items():
-                is_tensor = isinstance(value, Tensor)
-                self.state[param][key] = value.to(param.device, copy=True) if is_tensor else deepcopy(value)
+        """torch would cast the state to each parameter's dtype, so it is given only the groups to load."""
+        states: list[State] = []
+
+        def withhold(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = [self.defaults | group for group in saved["param_groups"]]  # for settings newer than the state
+            states.extend(saved["state"].get(index, {}) for group in groups for index in group["params"])
+            return {"state": {}, "param_groups": groups}
+
+        def restore(_: Any) -> None:
+            params = chain.from_iterable(group["params"] for group in self.param_groups)
+            for param, state in zip(params, states, strict=True):
+                for key, value in state.items():
+                    is_tensor = isinstance(value, Tensor)
+                    self.state[param][key] = value.to(param.device, copy=True) if is_tensor else deepcopy(value)
+
+        with self.register_load_state_dict_pre_hook(withhold), self.register_load_state_dict_post_hook(restore, True):
+            super().load_state_dict(state_dict)

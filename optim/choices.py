@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field, make_dataclass
 from inspect import get_annotations
-from typing import Any, Literal, TypeVar, dataclass_transform
-
-T = TypeVar("T")
+from typing import Any, Literal, dataclass_transform
 
 
 def settings(**defaults: bool | int | float | str) -> Any:
@@ -15,7 +13,7 @@ def settings(**defaults: bool | int | float | str) -> Any:
 
 
 @dataclass_transform()
-def choice(section: type[T]) -> type[T]:
+def choice[T](section: type[T]) -> type[T]:
     """A dataclass whose `use` names one of its other fields. `name = settings(...)` is a field too."""
     kinds = get_annotations(section)
     for name, value in list(vars(section).items()):

@@ -28,7 +28,7 @@ class Ranks:
         self.rank = 0 if group is None else dist.get_rank(group)
         self.group = group if self.size > 1 else None
 
-    def sum_onto_owners(self, pieces: dict[int, Tensor]) -> list[dist.Work]:
+    def sum_onto_owners(self, pieces: dict[int, Tensor]) -> list[Any]:
         if self.group is None:
             return []
         return [
@@ -37,7 +37,7 @@ class Ranks:
             if piece.numel()
         ]
 
-    def send_from_owners(self, pieces: dict[int, Tensor]) -> list[dist.Work]:
+    def send_from_owners(self, pieces: dict[int, Tensor]) -> list[Any]:
         if self.group is None:
             return []
         return [
@@ -91,12 +91,12 @@ class Shard:
         self.param.grad = grad.contiguous()
         return self.param.grad
 
-    def start_reduce(self) -> list[dist.Work]:
+    def start_reduce(self) -> list[Any]:
         grads = self.pieces(self.gradient())
         self.local.grad = grads.get(self.ranks.rank)
         return self.ranks.sum_onto_owners(grads)
 
-    def start_gather(self) -> list[dist.Work]:
+    def start_gather(self) -> list[Any]:
         return self.ranks.send_from_owners(self.weights)
 
     def finish(self) -> None:
@@ -120,7 +120,7 @@ class RowShard(Shard):
 class SparseShard(RowShard):
     """A table with sparse gradients. Only the rows that some rank touched travel, packed in order of their ids."""
 
-    def start_reduce(self) -> list[dist.Work]:
+    def start_reduce(self) -> list[Any]:
         grad = self.param.grad
         if self.ranks.group is None:
             self.local.grad = grad
@@ -142,7 +142,7 @@ class SparseShard(RowShard):
         )
         return self.ranks.sum_onto_owners(self.parts)
 
-    def start_gather(self) -> list[dist.Work]:
+    def start_gather(self) -> list[Any]:
         if self.ranks.group is None:
             return []
         torch.index_select(self.local, 0, self.mine, out=self.parts[self.ranks.rank])
@@ -172,7 +172,7 @@ class Bundle:
         parts = self.packed[owner].split([shard.weights[owner].numel() for shard in shards]) if shards else []
         return [(shard, part.view_as(shard.weights[owner])) for shard, part in zip(shards, parts, strict=True)]
 
-    def start_reduce(self) -> list[dist.Work]:
+    def start_reduce(self) -> list[Any]:
         grads = {shard: shard.pieces(shard.gradient()) for shard in self.shards}
         for owner, shards in self.members.items():
             self.packed[owner] = torch.cat([grads[shard][owner].reshape(-1) for shard in shards])
@@ -182,7 +182,7 @@ class Bundle:
             shard.local.grad = view
         return self.ranks.sum_onto_owners(self.packed)
 
-    def start_gather(self) -> list[dist.Work]:
+    def start_gather(self) -> list[Any]:
         for shard, view in self._views(self.ranks.rank):
             view.copy_(shard.local)
         return self.ranks.send_from_owners(self.packed)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 # Three stages of two 128 × 64 half-precision tiles take 96 KiB of shared memory, and an RTX 4090 has 99.
-TILE = {"BLOCK": 128, "BLOCK_INNER": 64, "num_warps": 8, "num_stages": 3}
+TILE = {"BLOCK": 128, "BLOCK_INNER": 64, "num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-COLUMN_BLOCK = 2048  # one 16-byte load of bf16 for each thread of eight warps
+TILE = {"BLOCK": 2048, "num_warps": 8, "enable_fp_fusion": True}  # one 16-byte load of bf16 for each thread
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def exponentiate_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple
     grid = rows, offsets.numel() // columns
     shifts, totals = offsets.new_empty(skip.shape), offsets.new_empty(skip.shape)
     with torch.cuda.device_of(z):
-        loss_kernel[grid](z, offsets, skip, shifts, totals, columns, cap, COLUMN_BLOCK, num_warps=8)
+        loss_kernel[grid](z, offsets, skip, shifts, totals, columns, cap, **TILE)
     return shifts, totals
 
 

@@ -69,7 +69,7 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor | None, hidden: Tensor | None
     programs = triton.cdiv(rows, tile["BLOCK_ROWS"]) * triton.cdiv(columns, tile["BLOCK_COLUMNS"])
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, weight, bias, hidden)]
     with torch.cuda.device_of(x):
-        mlp_kernel[(programs,)](*tensors, out, rows, columns, inner, **tile)
+        mlp_kernel[(programs,)](*tensors, out, rows, columns, inner, **tile, enable_fp_fusion=True)
     return out
 
 

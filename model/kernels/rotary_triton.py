@@ -63,6 +63,7 @@ def launch(x: Tensor, angles: Tensor, grad: Tensor | None) -> Tensor:
             *(tokens, angles.contiguous(), grad, out, vectors, time, tokens.stride(0)),
             *(heads, size // 2, RMS_EPSILON, block_vectors, block_half),
             num_warps=4,
+            enable_fp_fusion=True,
         )
     return out
 

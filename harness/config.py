@@ -42,6 +42,12 @@ class TrainConfig:
     log_every: int | None = None
     # Use torch.compile. auto does when the machine has the compiler that it needs.
     compile: Literal["auto"] | bool = "auto"
+    # Compile one block for all the layers, which is ready sooner than the whole model. auto does on a GPU.
+    compile_blocks: Literal["auto"] | bool = "auto"
+    # Replay the passes and the optimizers as CUDA graphs, on a GPU where a trial finds that right and faster.
+    graphs: bool = False
+    # The plainest path, for when a run crashes or hangs: no compiler, kernels, graphs or FP8, whatever else is set.
+    plain: bool = False
     # The dtype of activations and matrix products. auto is bf16 where the hardware has it. Weights are always fp32.
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     # Give up kernels that add in no fixed order, so that a rerun or a resumed run is bit-identical.

@@ -23,7 +23,9 @@ FREE_KEYS = (
     "train.micro_tokens",
     "train.save_every",
     "train.keep_checkpoints",
-    "train.compile",
+    "train.compile",  # and train.compile_blocks
+    "train.graphs",
+    "train.plain",
     "data.source",  # data may move: its fingerprints say whether it is the same
     "data.val_source",
 )

@@ -31,6 +31,14 @@ class Rows(NamedTuple):
     hints: list[tuple[Tensor, Tensor]]  # vectors, and the one that each position reads
 
 
+def ngram_codes(ids: Tensor, longest: int) -> list[Tensor]:
+    """For each n up to `longest`, a hash of the n tokens that end at each position."""
+    codes = [ids]
+    for _ in range(longest - 1):  # an n-gram's code extends that of the (n-1)-gram which ends one token earlier
+        codes.append((F.pad(codes[-1] + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS)
+    return codes
+
+
 class GPT(nn.Module):
     """`sparse` names the roles whose tables get row-sparse gradients. Call `initialise` or load weights before use."""
 
@@ -114,20 +122,31 @@ class GPT(nn.Module):
         logits = (counts + 0.25).log()
         self.head.weight[: self.vocab_size, 0] = (logits - logits.mean()) / BIAS_INPUT
 
+    def table_rows(self, ids: Tensor, codes: list[Tensor] | None = None) -> dict[str, Tensor]:
+        """Where each table is read for `ids` [rows, time], by parameter name. The ids may be on any device.
+
+        A caller that already has their `ngram_codes` may pass them.
+        """
+        codes = codes or ngram_codes(ids, self.config.ngrams)
+        index = {} if self.token is None else {"token": ids}
+        if self.position is not None:
+            index["position"] = torch.arange(ids.size(1), device=ids.device)[None]
+        index |= {f"values.{i}": ids for i in range(len(self.values))}
+        return index | {f"ngrams.{i}": codes[i + 1] % len(table) for i, table in enumerate(self.ngrams)}
+
     def look_up(self, ids: Tensor, documents: Tensor, start: int) -> Rows:
         """This stays outside the compiled graph, whose gradients would be as large as the tables."""
+        codes = ngram_codes(ids, max(self.config.ngrams, self.config.recall))
+        index = self.table_rows(ids, codes)
 
-        def rows(table: Tensor, index: Tensor, role: str) -> Tensor:
-            return F.embedding(index[:, start:], table, sparse=role in self.sparse)
+        def rows(prefix: str | tuple[str, ...], role: str) -> list[Tensor]:
+            tables = [(self.get_parameter(name), at) for name, at in index.items() if name.startswith(prefix)]
+            return [F.embedding(at[:, start:], table, sparse=role in self.sparse) for table, at in tables]
 
-        inputs = [rows(self.head.weight, ids, "head") if self.token is None else rows(self.token, ids, "embedding")]
-        if self.position is not None:
-            inputs.append(rows(self.position, torch.arange(ids.size(1), device=ids.device)[None], "embedding"))
-        codes = [ids]  # an n-gram's code extends that of the (n-1)-gram which ends one token earlier
-        for _ in range(max(self.config.ngrams, self.config.recall) - 1):
-            codes.append((F.pad(codes[-1] + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS)
-        ngrams = [rows(table, codes[n] % len(table), "ngram") for n, table in enumerate(self.ngrams, 1)]
-        values = [rows(table, ids, "embedding") for table in self.values]
+        tied = [self.head.weight] if self.token is None else []
+        inputs = [F.embedding(ids[:, start:], head, sparse="head" in self.sparse) for head in tied]
+        inputs += rows(("token", "position"), "embedding")
+        ngrams, values = rows("ngrams", "ngram"), rows("values", "embedding")
 
         head, hints = self.head.weight.detach(), []  # hints read the head, but do not train it
         if self.config.recall:

@@ -113,6 +113,18 @@ def test_recall_finds_what_followed_the_latest_match_in_the_document(row):
             assert found[0, t] == (row[earlier[-1] + 1] if earlier else -1)
 
 
+@pytest.mark.parametrize("config", [EVERYTHING, GPT2], ids=["speedrun", "gpt2"])
+def test_the_host_knows_which_rows_of_each_table_a_batch_will_train(config):
+    model, ids = build(config), text(59)
+    model(ids, ids).backward()
+    with torch.device("meta"):
+        rows = GPT(config, VOCAB, 64).table_rows
+    tables = {name: p for name, (p, role) in model.roles().items() if role in ("embedding", "ngram")}
+    assert rows(ids).keys() == tables.keys()
+    for name, index in rows(ids).items():
+        assert torch.equal(index.unique(), tables[name].grad.any(1).nonzero()[:, 0]), name
+
+
 def test_the_first_bias_predicts_the_counts():
     model, counts = GPT(replace(EVERYTHING, softcap=0), VOCAB, 64), 1000 * torch.arange(1, VOCAB + 1)
     model.initialise(0)

@@ -22,6 +22,7 @@ from torch.profiler import record_function
 
 from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.data import Corpus, open_corpus, would_read
+from gpt_speedrun.data.cache import cache_folder
 from gpt_speedrun.harness import checkpoint, collector, device, memory
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
@@ -34,6 +35,7 @@ from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
 from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing
 from gpt_speedrun.harness.summary import verdict
+from gpt_speedrun.harness.trials import Trials, fingerprint
 from gpt_speedrun.model.evaluate import predicted_counts
 from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.sampler import CandidateSampler
@@ -53,6 +55,7 @@ class Parts(NamedTuple):
     model: GPT
     router: Router
     micro_rows: int
+    trials: Trials
 
 
 @contextmanager
@@ -67,19 +70,23 @@ def set_up(config: Config) -> Iterator[Parts]:
             raise UsageError("data.source holds different data on different nodes; give each node the same copy")
         dtype = device.choose_dtype(config.train, ranks.device)
         compiled = device.choose_compile(config.train, ranks.device, say)
+        trials = Trials(ranks, cache_folder() / "trials", fingerprint(Path(__file__).parent))
         with ranks.device:
-            model = GPT(config.model, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
+            network = config.model.plain() if config.train.plain else config.model
+            model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
         model.initialise(config.seed)
-        model.accelerate(compiled, windows=any(config.train.windows))
         router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype)
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
-        yield Parts(config, ranks, plan, corpus, model, router, micro_rows)
+        rows = min(micro_rows, -(-max(stage.rows for stage in plan.stages) // ranks.size))  # in the largest pass
+        blocks = device.choose_blocks(config.train, ranks.device)
+        model.accelerate(compiled, config.train.windows, rows, blocks, trials.choose)
+        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, trials)
 
 
 def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
     """Count the first training rows, to start the head's bias at step 0 and make a sampler for each softmax size."""
-    config, ranks, plan, corpus, model, _, _ = parts
+    config, ranks, plan, corpus, model, *_ = parts
     rows = corpus.train_rows(0, -(-COUNTED_TOKENS // config.train.seq_len), config.seed)
     counts = np.bincount(rows.ravel(), minlength=model.vocab_size)
     if config.model.unigram_bias and step == 0:
@@ -90,7 +97,7 @@ def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
 
 def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -> Tensor:
     """Take step number `step`, counted from 0. Returns this rank's share of its mean loss, still on the device."""
-    config, ranks, plan, corpus, model, router, micro_rows = parts
+    config, ranks, plan, corpus, model, router, micro_rows, _ = parts
     stage = plan.stage(step)
     loss = torch.zeros((), device=ranks.device)
     with record_function("data"):
@@ -98,15 +105,16 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
     for rows in micro_batches(plan.rows(step), ranks.rank, ranks.size, micro_rows):
         with record_function("data"):
             tokens = corpus.train_rows(rows.start, len(rows), config.seed)  # [rows, seq_len + 1]
-            batch = device.send(tokens, ranks.device)
+            batch, segments = device.send(tokens, ranks.device), model.segments(tokens[:, :-1])
             if config.train.observe == "counts":  # softmax Muon's P: on average, a token is predicted as it occurs
                 seen = device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device)
             else:
-                seen = predicted_counts(model, batch[:, :-1], stage.window)
+                seen = predicted_counts(model, batch[:, :-1], stage.window, segments)
             router.observe(seen)
         with record_function("forward"):
             # Divided by the whole step's tokens, so gradients simply add up over micro-batches and ranks.
-            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates) / (stage.rows * config.train.seq_len)
+            summed = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments)
+            share = summed / (stage.rows * config.train.seq_len)
         with record_function("backward"):
             share.backward()
         loss += share.detach()
@@ -116,7 +124,7 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
 
 def validate(parts: Parts, step: int) -> float:
     """The exact mean cross-entropy of the validation targets, over the whole vocabulary."""
-    _, ranks, plan, corpus, model, _, micro_rows = parts
+    _, ranks, plan, corpus, model, _, micro_rows, _ = parts
     stage, (inputs, targets) = plan.stage(step), corpus.val_rows()
     # Passes have a shape that training compiles too. The last is filled up with targets that are not scored.
     size = len(micro_batches(range(stage.rows), ranks.rank, ranks.size, micro_rows)[0])
@@ -125,7 +133,9 @@ def validate(parts: Parts, step: int) -> float:
     for rows in (share[i : i + size] for i in range(0, len(share), size)):
         filler = ((0, size - len(rows)), (0, 0))
         x, y = np.pad(inputs[rows], filler), np.pad(targets[rows], filler, constant_values=-1)
-        total += model.score(device.send(x, ranks.device), device.send(y, ranks.device), stage.window)
+        total += model.score(
+            device.send(x, ranks.device), device.send(y, ranks.device), stage.window, model.segments(x)
+        )
     return ranks.sum(total).item() / corpus.val_tokens
 
 
@@ -198,7 +208,7 @@ def claim(path: Path, config: Config, about: dict[str, Any]) -> RunFolder:
 
 def facts(parts: Parts) -> dict[str, Any]:
     """What a reader of the summary needs in order to compare this run with another."""
-    _, ranks, plan, corpus, model, router, _ = parts
+    _, ranks, plan, corpus, model, router, *_ = parts
     return {
         "world_size": ranks.size,
         "routes": router.routes,
@@ -228,7 +238,7 @@ def train(config: Config) -> int:
 
         record = Record(folder, config, source_listing(Path(__file__).parent), about, done) if folder else NoRecord()
         machine = f"{ranks.size} × {about['hardware']['device']}, {about['precision']}"
-        record.note([f"{machine}, into {path}", router.table(), *model.notices])
+        record.note([f"{machine}, into {path}", router.table(), *parts.trials.notices])
 
         started = time.perf_counter()
         if config.train.warm_up:

@@ -56,7 +56,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def choose_compile(config: TrainConfig, device: torch.device, say: Callable[[str], None]) -> bool:
-    if config.compile is False:
+    if config.compile is False or config.plain:
         return False
     missing = missing_compiler(device)
     if missing and config.compile is True:
@@ -69,6 +69,11 @@ def choose_compile(config: TrainConfig, device: torch.device, say: Callable[[str
     torch._dynamo.config.suppress_errors = config.compile == "auto"  # a compiler that fails only costs speed
     torch._dynamo.config.recompile_limit = 64  # one for each batch shape of a schedule
     return True
+
+
+def choose_blocks(config: TrainConfig, device: torch.device) -> bool:
+    """Whether to compile one block for all the layers."""
+    return device.type == "cuda" if config.compile_blocks == "auto" else config.compile_blocks
 
 
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:

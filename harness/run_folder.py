@@ -26,6 +26,7 @@ FREE_KEYS = (
     "train.compile",  # and train.compile_blocks
     "train.graphs",
     "train.plain",
+    "model.attention=",  # and not model.attention_scale
     "data.source",  # data may move: its fingerprints say whether it is the same
     "data.val_source",
 )
@@ -82,7 +83,7 @@ class RunFolder:
     def refuse_other_run(self, saved: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
         """Refuse unless the folder's settings and those asked for, both by dotted key, describe one run."""
         for key, value in saved.items():
-            if value != asked[key] and not key.startswith(FREE_KEYS):
+            if value != asked[key] and not f"{key}=".startswith(FREE_KEYS):
                 raise UsageError(f"{self.path} holds a run with {key}={value}, not {asked[key]}; choose a new run.dir")
 
     def refuse_other_data(self, facts: Mapping[str, Any]) -> None:

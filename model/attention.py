@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 # On a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
 PLAIN_CONTEXT = 256
 BLOCK = 128  # FlexAttention skips or keeps squares of this many queries and keys
 
-Mask = Tensor | BlockMask | None  # None is plainly causal
+# None is plainly causal. A function is given q, k, v and the scale, and attends by itself.
+Mask = Tensor | BlockMask | Callable[[Tensor, Tensor, Tensor, float], Tensor] | None
 
 
 @dataclass
@@ -66,14 +68,21 @@ def block_mask(documents: Tensor, window: Tensor) -> Mask:
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, visibility(documents, window))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, span: int = 0) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, span: int = 0, backend: SDPBackend | None = None
+) -> Tensor:
     """Attention over [rows, heads, time, head_dim] tensors. With no mask, each `span` tokens attend on their own."""
     if mask is None and 0 < span < q.size(2):
         rows, heads, time, size = q.shape
         q, k, v = (F.pad(t, (0, 0, 0, -time % span)).reshape(rows, -1, span, size) for t in (q, k, v))
-        return attend(q, k, v, None, scale).reshape(rows, heads, -1, size)[:, :, :time]
+        return attend(q, k, v, None, scale, 0, backend).reshape(rows, heads, -1, size)[:, :, :time]
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, scale=scale)
+    if mask is not None and not isinstance(mask, Tensor):
+        return mask(q, k, v, scale)
+    if mask is None and backend is not None:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     time = k.size(2)
     if q.device.type != "cpu" or time > PLAIN_CONTEXT:
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale)

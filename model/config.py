@@ -1,6 +1,6 @@
 """The model's settings: its size, and one switch for each architectural feature."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 # The loss exponentiates capped logits without subtracting their maximum, which fp32 allows up to here.
@@ -64,10 +64,20 @@ class ModelConfig:
     unigram_bias: bool = False
     # Logits z become c·z/√(z² + c²) for this c; 0 is off.
     softcap: float = 15.0
-    # Triton kernels, their PyTorch twins, or (auto) the kernels on a GPU that runs them correctly.
+    # Triton kernels, their PyTorch twins, or (auto) each kernel that a GPU runs correctly and faster.
     kernels: Literal["auto", "triton", "torch"] = "auto"
     # Compute the training logits in FP8 on a card that has it. Gradients and validation keep the usual precision.
     fp8_head: bool = False
+    # Compute the blocks' products in FP8, forward and backward, on a card that has it. Validation stays in bf16.
+    fp8: bool = False
+    # Attention's back end. auto takes the fastest on a GPU. Windows and document masks need one from dense on.
+    attention: Literal[
+        "auto", "sdpa", "cudnn", "flash", "flash3", "flash4", "dense", "flex", "varlen", "varlen3", "varlen4"
+    ] = "auto"
+
+    def plain(self) -> "ModelConfig":
+        """The same model with no fast path."""
+        return replace(self, kernels="torch", fp8_head=False, fp8=False, attention="sdpa")
 
     @property
     def head_size(self) -> int:

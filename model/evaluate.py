@@ -33,9 +33,11 @@ def total_loss(model: GPT, inputs: np.ndarray, targets: np.ndarray, window: int)
 
 
 @torch.no_grad()
-def predicted_counts(model: GPT, ids: Tensor, window: int) -> Tensor:
+def predicted_counts(model: GPT, ids: Tensor, window: int, segments: int = 0) -> Tensor:
     """How often the model expects each token to follow, over all the positions of `ids` [rows, time]."""
-    pieces = model.features(ids, window).flatten(0, 1).split(chunk_rows(model.vocab_size, ids.device))
+    pieces = (
+        model.features(ids, window, segments=segments).flatten(0, 1).split(chunk_rows(model.vocab_size, ids.device))
+    )
     return torch.stack([model.unembed(x).softmax(-1).sum(0) for x in pieces]).sum(0)
 
 

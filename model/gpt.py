@@ -1,17 +1,21 @@
 """The GPT. Weights are fp32; activations and matrix products use `dtype`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import KVCache, Mask, dense_mask
+from .attention import KVCache, Mask
 from .config import ModelConfig, ModelError
 from .hints import Hint, Hints, gather, successors, topics
-from .kernels.choice import Kernels, choose
-from .kernels.cross_entropy import exponentiate, softcap
+from .kernels.cases import Cases
+from .kernels.choice import Choose, Kernels, choose_kernels, untried
+from .kernels.cross_entropy import softcap
 from .kernels.rotary import rms, rotary_angles
 from .layers import Block, Linear, Norm
 from .loss import chunk_loss, head_loss
@@ -37,6 +41,11 @@ def ngram_codes(ids: Tensor, longest: int) -> list[Tensor]:
     for _ in range(longest - 1):  # an n-gram's code extends that of the (n-1)-gram which ends one token earlier
         codes.append((F.pad(codes[-1] + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS)
     return codes
+
+
+def unaliased(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In one layer the stream may be the very tensor that another argument is, which would compile a second graph."""
+    return lambda x, *rest: function(x.view_as(x), *rest)
 
 
 class GPT(nn.Module):
@@ -71,7 +80,7 @@ class GPT(nn.Module):
         self.norm = Norm(config)
         self.head = Linear(rows, config.width, bias=config.bias)
         self.register_buffer("angles", rotary_angles(context, config.head_size), persistent=False)
-        self.kernels, self.chunk_loss, self.notices = Kernels(), chunk_loss, list[str]()
+        self.kernels, self.chunk_loss = Kernels(), chunk_loss
 
     def roles(self) -> dict[str, tuple[nn.Parameter, str]]:
         """Each parameter by name, with the role by which a router picks its optimizer."""
@@ -153,22 +162,32 @@ class GPT(nn.Module):
             keys = torch.stack(codes[: self.config.recall]) + documents.long() * HASH_MODULUS
             hints += [(head, tokens[:, start:]) for tokens in successors(keys, ids)]
         if self.config.topic:
-            sums, index = topics(ids, head)
-            hints.append((sums, index[:, start:]))
+            sums, latest = topics(ids, head)
+            hints.append((sums, latest[:, start:]))
         return Rows(inputs, ngrams, values, hints)
 
-    def trunk(self, rows: Rows, angles: Tensor, mask: Mask, caches: list[KVCache] | None) -> Tensor:
+    def stem(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor, list[Tensor], list[Tensor]]:
         hinted = [rms(self.first_channel(gather(*source), 0)).to(self.dtype) for source in rows.hints]
         x0 = self.input_norm(sum(rows.inputs[1:], rows.inputs[0]))
         x, x0 = self.hints.show(x0, hinted).to(self.dtype), x0.to(self.dtype)
         ngrams = sum(rows.ngrams[1:], rows.ngrams[0]).to(self.dtype) if rows.ngrams else x0
         values = [table_rows.to(self.dtype) for table_rows in rows.values] or [x0]
+        return x, x0, ngrams, values, hinted
+
+    def trunk(self, rows: Rows, angles: Tensor, mask: Mask, caches: list[KVCache] | None, kernels: Kernels) -> Tensor:
+        x, x0, ngrams, values, hinted = self.stem(rows)
         outputs: list[Tensor] = []
         for i, block in enumerate(self.blocks):
             if self.skip_mix is not None and (mirror := len(self.blocks) - 1 - i) < len(self.skip_mix):
-                x = x + self.skip_mix[mirror] * outputs[mirror]
-            x = block(x, x0, ngrams, values[i % len(values)], angles, mask, caches[i] if caches else None)
+                x = self.skip(x, self.skip_mix[mirror], outputs[mirror])
+            x = block(x, x0, ngrams, values[i % len(values)], angles, mask, caches[i] if caches else None, kernels)
             outputs.append(x)
+        return self.finish(x, ngrams, hinted)
+
+    def skip(self, x: Tensor, weight: Tensor, earlier: Tensor) -> Tensor:
+        return x + weight * earlier
+
+    def finish(self, x: Tensor, ngrams: Tensor, hinted: list[Tensor]) -> Tensor:
         if self.ngram_mix is not None:
             x = x + self.ngram_mix * ngrams
         x = self.hints.vote(self.norm(x), hinted).to(self.dtype)
@@ -178,22 +197,34 @@ class GPT(nn.Module):
         """Under `unigram_bias`, this channel of the head's space is the bias and nothing else."""
         return x.masked_fill(torch.arange(x.size(-1), device=x.device) == 0, value) if self.config.unigram_bias else x
 
-    def mask(self, documents: Tensor, window: int, start: int) -> Mask:
-        if not (self.config.document_mask or window or start):
-            return None
-        if span := self.config.attention_span:  # to attention, each stretch is one more document
-            documents = documents + torch.arange(documents.size(1), device=documents.device).int() // span
-        # A tensor, so that one compiled graph serves every window.
-        reach = torch.full((), min(window or self.context, self.context), dtype=torch.int32, device=documents.device)
-        return dense_mask(documents, reach, start) if start else self.kernels.mask(documents, reach)
+    def segments(self, tokens: np.ndarray | Tensor) -> int:
+        """Room for the documents of `tokens` [rows, time]: a power of two, or 0 unless attention is by `varlen_attn`.
 
-    def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
-        """What the head reads, [rows, time, width], for the positions of `ids` that `caches` do not hold yet."""
+        Count this on the host and pass it to `forward` or `score`, which would otherwise wait for the device.
+        """
+        opener = self.vocab_size - 1 if self.config.document_mask else None
+        return self.kernels.attention.capacity(tokens, self.config.attention_span, opener)
+
+    def mask(self, documents: Tensor, window: int, start: int, segments: int) -> Mask:
+        if not (self.config.document_mask or window or start or segments):
+            return None
+        reach = min(window or self.context, self.context)
+        return self.kernels.attention.mask(documents, reach, self.config.attention_span, segments, start)
+
+    def features(
+        self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None, segments: int = 0, fp8: bool = False
+    ) -> Tensor:
+        """What the head reads, [rows, time, width], for the positions of `ids` that `caches` do not hold yet.
+
+        `fp8` allows the blocks their FP8 products, if they have taken them up.
+        """
         start = len(caches[0]) if caches else 0
         # End-of-text is the last id, and opens a document.
         opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
         documents, angles = opens.cumsum(1, dtype=torch.int32), self.angles[:, start : ids.size(1)]
-        return self.trunk(self.look_up(ids, documents, start), angles, self.mask(documents, window, start), caches)
+        mask = self.mask(documents, window, start, segments or self.segments(ids))
+        kernels = self.kernels if fp8 else replace(self.kernels, linear=F.linear)
+        return self.trunk(self.look_up(ids, documents, start), angles, mask, caches, kernels)
 
     def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
@@ -201,13 +232,15 @@ class GPT(nn.Module):
             x, weight, bias, targets.flatten(), self.vocab_size, cap, self.kernels, candidates, self.chunk_loss
         )
 
-    def forward(self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None) -> Tensor:
+    def forward(
+        self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None, segments: int = 0
+    ) -> Tensor:
         """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
-        return self.loss(self.features(ids, window), targets, candidates)
+        return self.loss(self.features(ids, window, None, segments, fp8=True), targets, candidates)
 
-    def score(self, ids: Tensor, targets: Tensor, window: int = 0) -> Tensor:
-        """The same over the whole vocabulary, with no gradient."""
-        x = self.features(ids, window).detach()  # as in training, so that its compiled graph serves here too
+    def score(self, ids: Tensor, targets: Tensor, window: int = 0, segments: int = 0) -> Tensor:
+        """The same over the whole vocabulary, with no gradient and never in FP8."""
+        x = self.features(ids, window, None, segments).detach()  # as in training, whose compiled graph then serves
         with torch.no_grad():
             return self.loss(x, targets, None)
 
@@ -218,17 +251,31 @@ class GPT(nn.Module):
     def unembed(self, x: Tensor) -> Tensor:
         return softcap(self.head(x)[..., : self.vocab_size].float(), self.config.softcap)[0]
 
-    def accelerate(self, compile: bool, windows: bool = False) -> None:
-        """Take up the kernels that pass a trial on this device, and compile. `notices` says how the trials went."""
-        flex = compile and (windows or self.config.document_mask)  # uncompiled, it would store every score
-        self.kernels, self.notices = choose(self.config, self.head.weight, self.dtype, flex)
-        if compile:
-            self.trunk = torch.compile(self.trunk, dynamic=False)  # type: ignore[method-assign]
-            if self.kernels.exponentiate is exponentiate:
-                self.chunk_loss = torch.compile(chunk_loss, dynamic=False)
-        for block in self.modules():
-            if isinstance(block, Block):
-                block.kernels = self.kernels
+    def accelerate(
+        self,
+        compile: bool,
+        windows: Sequence[int] = (0,),
+        rows: int = 1,
+        blocks: bool = False,
+        choose: Choose = untried,
+    ) -> None:
+        """Take up the fast paths that `choose` picks for passes of so many `rows` under these `windows`, and compile.
+
+        With `blocks`, one compiled block serves all the layers, which is ready sooner than the whole trunk.
+        """
+        head = self.head.weight
+        cases = Cases(self.config, len(head), rows, self.context, windows, head.device, self.dtype, compile)
+        self.kernels = choose_kernels(cases, choose)
+        if not compile:
+            return
+        compiled = partial(torch.compile, dynamic=False)
+        self.chunk_loss = compiled(chunk_loss)
+        for name in ("stem", "finish") if blocks else ("trunk",):
+            setattr(self, name, compiled(getattr(self, name)))
+        if blocks:
+            self.skip = unaliased(compiled(self.skip))  # type: ignore[method-assign]
+            for block in self.blocks:
+                block.forward = unaliased(compiled(block.forward))
 
     def flops_per_token(self, window: int = 0, candidates: int = 0) -> float:
         """The matrix products of a forward and a backward pass. Attention counts only the keys that a query sees,

@@ -2,9 +2,11 @@
 
 import math
 import os
+from functools import partial
 
 import pytest
 import torch
+from stand_ins import fp8_on_cpu, trials_in
 from test_optim_products import check_symmetric
 
 CUDA = torch.cuda.is_available()
@@ -157,7 +159,7 @@ def test_symmetric_product(dtype):
         assert kernel_fault(torch.device(DEVICE), dtype) is None
 
 
-def test_the_model_takes_the_kernels_with_no_graph_break():
+def test_the_model_takes_the_kernels_with_no_graph_break(tmp_path):
     ids = torch.randint(100, (1, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     results = []
     for kernels in ("torch", "triton"):
@@ -167,13 +169,14 @@ def test_the_model_takes_the_kernels_with_no_graph_break():
         with torch.device(DEVICE):
             model = GPT(config, 100, 8)
         model.initialise(0)
-        model.accelerate(compile=False)
+        model.accelerate(compile=False, choose=trials_in(tmp_path, DEVICE).choose)
         if kernels == "triton":
-            model.trunk = torch.compile(model.trunk, fullgraph=True, backend="inductor" if CUDA else "aot_eager")
+            compiled = partial(torch.compile, fullgraph=True, backend="inductor" if CUDA else "aot_eager")
+            model.trunk, model.chunk_loss = compiled(model.trunk), compiled(model.chunk_loss)
         loss = model(ids[:, :-1], ids[:, 1:])
         loss.backward()
         results.append([loss, torch.cat([p.grad.flatten() for p in model.parameters()])])
-    assert model.blocks[0].kernels == Kernels(KERNELS.exponentiate, rotary_triton.norm_rotate, mlp_triton.relu2_mlp)
+    assert model.kernels == Kernels(KERNELS.exponentiate, rotary_triton.norm_rotate, mlp_triton.relu2_mlp)
     for wanted, got in zip(*results, strict=True):
         assert_close(got, wanted.double(), torch.float32)
 
@@ -181,6 +184,7 @@ def test_the_model_takes_the_kernels_with_no_graph_break():
 @pytest.mark.skipif(CUDA, reason="on a GPU the benchmark itself is run")
 def test_every_row_of_the_benchmark_runs(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    fp8_on_cpu(monkeypatch)
     monkeypatch.setattr(benchmark, "HEAD_DIM", 16)
     shapes = {}
     for name, call in benchmark.cases(1, 4, 1, 32, DEVICE).items():

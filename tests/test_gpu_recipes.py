@@ -4,6 +4,7 @@ import math
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from forking import Run
@@ -16,7 +17,7 @@ from gpt_speedrun.configs.schema import load
 from gpt_speedrun.harness.cards import mfu
 from gpt_speedrun.harness.plan import Plan
 from gpt_speedrun.model.gpt import GPT
-from gpt_speedrun.model.kernels import choice
+from gpt_speedrun.model.kernels import choice, routes
 from gpt_speedrun.model.loss import head_loss
 from gpt_speedrun.model.sampler import Candidates
 
@@ -46,8 +47,8 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def on_meta(recipe):
-    config = load([recipe, "model.kernels=triton"])
+def on_meta(recipe, *settings):
+    config = load([recipe, "model.kernels=triton", *settings])
     with torch.device("meta"):
         return config, GPT(config.model, 50257, config.train.seq_len, torch.bfloat16, config.optim.sparse_roles())
 
@@ -64,12 +65,14 @@ def test_track3_starts_from_the_uniform_loss():
     assert round(model.score(ids, ids + 1).item() / 8, 4) == 10.8249
 
 
-@pytest.mark.parametrize(("recipe", "rows"), [("fineweb", 3), ("gpu_track", 32)])
-def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows):
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("recipe", "rows", "attention"), [("fineweb", 3, "varlen"), ("gpu_track", 32, "sdpa")])
+def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows, attention, fp8, monkeypatch):
     pytest.importorskip("triton")
-    config, model = on_meta(recipe)
+    monkeypatch.setattr(choice, "capability", lambda _: (9, 0))
+    config, model = on_meta(recipe, "model.fp8_head=true", f"model.fp8={fp8}", f"model.attention={attention}")
     model.accelerate(compile=False)
-    model.kernels = replace(model.kernels, projection=choice.load("projection"))
+    segments = model.segments(np.zeros((rows, config.train.seq_len)))
     stage = Plan(config.train, 50257, 8).stages[0]
     with torch.device("meta"):
         ids = torch.empty(rows, config.train.seq_len + 1, dtype=torch.int64)
@@ -78,10 +81,12 @@ def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows):
         )
     model.sparse = ()  # meta tensors have no sparse gradients
     with Watch() as watch:
-        model(ids[:, :-1], ids[:, 1:], stage.window, candidates).backward()
-    ours = {"exponentiate_", "norm_rotate", "norm_rotate_backward", "relu2_mlp", "relu2_backward"}
+        model(ids[:, :-1], ids[:, 1:], stage.window, candidates, segments).backward()
+    ours = {"exponentiate_", "norm_rotate", "norm_rotate_backward"}
+    ours |= {"fp8_product"} if fp8 else {"relu2_mlp", "relu2_backward"}
     assert {f"gpt_speedrun::{name}" for name in ours} <= watch.operations
-    assert ("aten::_scaled_mm" in watch.operations) == (not stage.candidates)  # a sampled softmax is never in FP8
+    assert ("gpt_speedrun::fp8_product" in watch.operations) == (fp8 or not stage.candidates)  # no sampled FP8 head
+    assert ("torch_attn::_varlen_attn_backward" in watch.operations) == (attention == "varlen")
     assert all(p.grad.shape == p.shape for p in model.parameters())
 
 
@@ -91,10 +96,10 @@ def test_fineweb_at_full_size_with_flex_attention(monkeypatch):
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     config, model = on_meta("fineweb")
     model.accelerate(compile=False)
-    model.kernels = replace(model.kernels, mask=choice.load("mask"))
+    model.kernels = replace(model.kernels, attention=routes.MASKED["flex"])
     ids = torch.empty(3, config.train.seq_len, dtype=torch.int64, device="meta")
     with Watch() as watch:
-        assert isinstance(model.mask(ids, 1792, 0), flex_attention.BlockMask)
+        assert isinstance(model.mask(ids, 1792, 0, 0), flex_attention.BlockMask)
     assert watch.peak < 2**23  # against 2**30 bytes for one bool a pair of tokens
     model(ids, ids, 1792).backward()
     assert all(p.grad.shape == p.shape for p in model.parameters())
@@ -135,6 +140,13 @@ def test_a_small_baseline_learns(recipe, tmp_path):
     losses = curve(tmp_path / "run", "val_loss")
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 0.05
     assert summary(tmp_path / "run")["mfu"] is None
+
+
+def test_the_plain_path_overrules_every_fast_one_and_attention_is_free_on_resume(tmp_path):
+    fast = ["fineweb", *TINY, "model.kernels=triton", "train.compile=true", "train.plain=true"]
+    Run(tmp_path / "run", *fast, "model.attention=flash4").ends_with(0)
+    assert "already ended" in Run(tmp_path / "run", *fast, "model.attention=dense").ends_with(0)
+    assert "model.attention_span=0, not 8" in Run(tmp_path / "run", *fast, "model.attention_span=8").ends_with(2)
 
 
 def test_mfu_is_against_the_right_card_or_absent():

@@ -2,17 +2,27 @@
 
 import os
 import sys
+from functools import partial
+from itertools import count
 
 import pytest
 import torch
 from running import ROOT, run
+from stand_ins import fp8_on_cpu, trials_in
 
-from gpt_speedrun.model.config import ModelConfig, ModelError
+from gpt_speedrun.harness import trials
+from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.model.config import ModelConfig
+from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.kernels import choice, fp8
 from gpt_speedrun.model.kernels.choice import Kernels
 
-TRITON = ["exponentiate", "norm_rotate", "relu2_mlp"]
-SMALL = {"width": 32, "head_dim": 16}
+TRITON = ["loss", "norm_rotate", "mlp"]
+PLAIN = {"attention": "sdpa", "fp8_head": "off", "fp8_blocks": "off"} | dict.fromkeys(TRITON, "torch")
+
+
+def small(dtype=torch.bfloat16, **settings):
+    return GPT(ModelConfig(**{"width": 32, "head_dim": 16, "ngrams": 0} | settings), 64, 40, dtype)
 
 
 def test_the_kernels_pass_their_tests_in_the_interpreter():
@@ -30,15 +40,14 @@ sys.modules["triton"] = None
 import torch
 from gpt_speedrun.model.config import ModelConfig
 from gpt_speedrun.model.gpt import GPT
-from gpt_speedrun.model.kernels.choice import Trials, fault
 model, ids = GPT(ModelConfig(ngrams=0), 64, 4), torch.ones(1, 4).long()
 model.initialise(0)
 model.accelerate(compile=False)
 model(ids, ids).backward()
 assert not [name for name in sys.modules if name.startswith("gpt_speedrun") and name.endswith("_triton")]
-print(fault("relu2_mlp", Trials(model.config, 64, ids.device, model.dtype)))
+print("trained")
 """
-    assert run(sys.executable, "-c", script).stdout.startswith("ModuleNotFoundError")
+    assert run(sys.executable, "-c", script).stdout == "trained\n"
 
 
 @pytest.mark.parametrize(
@@ -46,16 +55,74 @@ print(fault("relu2_mlp", Trials(model.config, 64, ids.device, model.dtype)))
     [
         ({}, (0, 0), torch.bfloat16, []),
         ({}, (7, 5), torch.float32, []),
-        ({}, (8, 0), torch.bfloat16, [*TRITON, "mask"]),
-        ({}, (8, 9), torch.bfloat16, [*TRITON, "projection", "mask"]),
-        ({}, (9, 0), torch.float32, ["mask"]),
-        ({"kernels": "torch"}, (9, 0), torch.bfloat16, ["projection", "mask"]),
+        ({}, (8, 0), torch.bfloat16, ["attention", *TRITON]),
+        ({}, (8, 9), torch.bfloat16, ["attention", "fp8_head", "fp8_blocks", *TRITON]),
+        ({"width": 40, "attention": "sdpa"}, (9, 0), torch.bfloat16, TRITON),
+        ({}, (9, 0), torch.float32, []),
+        ({"kernels": "torch", "fp8": False}, (9, 0), torch.bfloat16, ["attention", "fp8_head"]),
         ({"kernels": "triton"}, (0, 0), torch.float32, TRITON),
-        ({"kernels": "triton", "qk_norm": False, "activation": "gelu"}, (0, 0), torch.float32, ["exponentiate"]),
+        ({"kernels": "triton", "qk_norm": False, "activation": "gelu"}, (0, 0), torch.float32, ["loss"]),
     ],
 )
-def test_a_card_gets_what_it_can_run(settings, capability, dtype, wanted):
-    assert choice.promising(ModelConfig(fp8_head=True, **settings), capability, dtype, flex=True) == wanted
+def test_a_card_tries_what_it_can_run(settings, capability, dtype, wanted, monkeypatch):
+    offered = {}
+
+    def choose(name, runs, **_):
+        offered[name] = list(runs)
+        return offered[name][0]
+
+    monkeypatch.setattr(choice, "capability", lambda _: capability)
+    small(dtype, **{"fp8_head": True, "fp8": True} | settings).accelerate(False, choose=choose)
+    assert [name for name, options in offered.items() if options[1:]] == wanted
+    assert {name: options[0] for name, options in offered.items()} == PLAIN
+
+
+def ticking(step):
+    """A clock by which each run is slower than the last, or faster."""
+    times = count(99, step)
+    return lambda *_: next(times)
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """Each kernel is its twin under another name, and slower. Returns them, for a test to replace."""
+    versions = {field: partial(getattr(Kernels(), field)) for field in choice.TRITON_MODULES}
+    versions |= {"projection": fp8.fp8_projection, "linear": fp8.linear}
+    fp8_on_cpu(monkeypatch)
+    monkeypatch.setattr(choice, "capability", lambda _: (9, 0))
+    monkeypatch.setattr(choice, "load", versions.get)
+    monkeypatch.setattr(trials, "nanoseconds", ticking(1))
+    return versions
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({}, {}),
+        ({"kernels": "triton"}, dict.fromkeys(TRITON, "triton")),
+        ({"fp8": True, "fp8_head": True, "bias": True}, {"fp8_head": "on", "fp8_blocks": "on"}),
+        ({"fp8": True, "kernels": "triton"}, {"fp8_blocks": "on", "loss": "triton", "norm_rotate": "triton"}),
+    ],
+)
+def test_a_slower_path_is_kept_only_if_the_config_asks_for_it(settings, wanted, h100, tmp_path):
+    held = trials_in(tmp_path)
+    small(**settings).accelerate(False, rows=2, choose=held.choose)
+    assert held.engine == PLAIN | wanted, held.notices
+
+
+def test_the_plain_model_tries_nothing(h100, tmp_path):
+    config = ModelConfig(ngrams=0, kernels="triton", fp8=True, fp8_head=True, attention="flex", document_mask=True)
+    model, held = GPT(config.plain(), 64, 128, torch.bfloat16), trials_in(tmp_path)
+    model.accelerate(False, choose=held.choose)
+    assert model.kernels == Kernels() and held.engine == PLAIN | {"attention": "dense"} and not held.notices
+
+
+def test_a_verdict_outlasts_a_change_of_depth_and_not_of_width(h100, tmp_path):
+    def verdicts(**settings):
+        small(**settings).accelerate(False, choose=trials_in(tmp_path).choose)
+        return len(list(tmp_path.iterdir()))
+
+    assert [verdicts(), verdicts(layers=5, skips=True), verdicts(width=64)] == [4, 4, 8]
 
 
 def slightly_wrong_gradient(x, angles):
@@ -66,46 +133,23 @@ def fails_to_launch(*_):
     raise RuntimeError("out of resource: shared memory\nmore detail")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("broken", "reason"),
     [
-        (slightly_wrong_gradient, "it disagrees with its twin"),
-        (lambda x, angles: x * torch.nan, "it disagrees with its twin"),
+        (slightly_wrong_gradient, "it disagrees with torch"),
+        (lambda x, angles: x * torch.nan, "it disagrees with torch"),
         (fails_to_launch, "RuntimeError: out of resource: shared memory"),
     ],
 )
-def test_a_broken_kernel_is_replaced_and_the_others_stay(broken, reason, dtype, monkeypatch):
-    def sound_mlp(*inputs):
-        return Kernels().relu2_mlp(*inputs)
-
-    monkeypatch.setattr(choice, "promising", lambda *_: ["norm_rotate", "relu2_mlp"])
-    monkeypatch.setattr(choice, "load", {"norm_rotate": broken, "relu2_mlp": sound_mlp}.get)
-    kernels, lines = choice.choose(ModelConfig(**SMALL), torch.empty(64, 32), dtype, flex=False)
-    assert kernels == Kernels(relu2_mlp=sound_mlp)
-    assert lines[0] == f"the QK-norm + rotary kernel is replaced by its PyTorch twin: {reason}"
+def test_a_broken_kernel_is_replaced_and_the_others_stay(broken, reason, h100, monkeypatch, tmp_path):
+    monkeypatch.setattr(trials, "nanoseconds", ticking(-1))
+    h100["norm_rotate"], model, held = broken, small(attention="sdpa"), trials_in(tmp_path)
+    model.accelerate(False, choose=held.choose)
+    assert model.kernels == Kernels(exponentiate=h100["exponentiate"], relu2_mlp=h100["relu2_mlp"])
+    assert held.notices == [f"norm_rotate: triton is not used: {reason}"]
 
 
 @pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="the interpreter runs them on a CPU")
-def test_insisting_on_triton_on_a_cpu_is_a_mistake():
-    with pytest.raises(ModelError, match=r"needs a GPU .* model\.kernels=auto would work"):
-        choice.choose(ModelConfig(kernels="triton", **SMALL), torch.empty(64, 32), torch.float32, flex=False)
-
-
-@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e4])
-def test_fp8_logits_are_close_at_any_scale(scale):
-    random = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(5, 64, generator=random).bfloat16(), (scale * torch.randn(48, 64, generator=random))
-    wanted = x.double() @ weight.double().T
-    error = (fp8.fp8_projection(weight.bfloat16())(x) - wanted).norm() / wanted.norm()
-    assert 0.01 < error < 0.05  # three bits of mantissa on each side
-
-
-def test_fp8_takes_a_zero_head_and_leaves_an_odd_shape_alone():
-    x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert not fp8.fp8_projection(torch.zeros(16, 32).bfloat16())(x).any()
-    assert torch.equal(fp8.fp8_projection(x)(x), x @ x.T)
-
-
-def test_fp8_passes_its_own_trial():
-    assert choice.fault("projection", choice.Trials(ModelConfig(**SMALL), 64, "cpu", torch.bfloat16)) is None
+def test_insisting_on_triton_on_a_cpu_is_a_mistake(tmp_path):
+    with pytest.raises(UsageError, match=r"fails its loss trial .* model\.kernels=auto would work"):
+        small(kernels="triton").accelerate(False, choose=trials_in(tmp_path).choose)

@@ -14,7 +14,7 @@ from gpt_speedrun.model import attention, hints
 from gpt_speedrun.model.attention import BLOCK, KVCache, block_mask, dense_mask
 from gpt_speedrun.model.config import ModelConfig, ModelError
 from gpt_speedrun.model.gpt import GPT
-from gpt_speedrun.model.kernels import choice
+from gpt_speedrun.model.kernels.routes import Route
 from gpt_speedrun.optim.config import ROLES
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -63,7 +63,7 @@ def text(time=64, rows=2):
 
 def use_flex(model, monkeypatch):
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # its slow form runs on any device
-    model.kernels = replace(model.kernels, mask=block_mask)
+    model.kernels = replace(model.kernels, attention=Route("flex"))
 
 
 @pytest.mark.parametrize("config", [EVERYTHING, GPT2], ids=["speedrun", "gpt2"])
@@ -202,7 +202,7 @@ SWITCHES = {
 
 
 def test_every_switch_is_tried():
-    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, "kernels", "fp8_head"}
+    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, "kernels", "fp8_head", "fp8", "attention"}
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
@@ -250,13 +250,6 @@ def test_one_graph_serves_every_window_every_batch_and_validation(flex, monkeypa
     assert counter.frame_count == 1
     for got, wanted in zip(model.parameters(), eager.parameters(), strict=True):
         assert (got.grad - wanted.grad).abs().max() <= 1e-3 * wanted.grad.abs().max()
-
-
-def test_flex_attention_passes_its_own_trial(monkeypatch):
-    compile = torch.compile
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, **options | {"backend": "eager"}))
-    assert choice.fault("mask", choice.Trials(EVERYTHING, 64, "cpu", torch.float32)) is None
 
 
 def test_flops_match_a_count_of_the_products():

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_ins import fp8_on_cpu
 
 from gpt_speedrun.model import loss
 from gpt_speedrun.model.kernels.choice import Kernels
@@ -88,7 +89,8 @@ def test_the_same_loss_without_gradients(sampled):
         assert loss.head_loss(x.requires_grad_(), weight, bias, targets, 37, 15.0, Kernels(), candidates) == wanted
 
 
-def test_fp8_changes_training_a_little_and_validation_not_at_all():
+def test_fp8_changes_training_a_little_and_validation_not_at_all(monkeypatch):
+    fp8_on_cpu(monkeypatch)
     (x, weight, bias), targets, _ = case(bias=True, scale=0.1)
     x, fp8 = x.bfloat16(), Kernels(projection=fp8_projection)
     assert_matches([x, weight, bias], targets, 37, 15.0, None, tolerance=0.05, kernels=fp8)

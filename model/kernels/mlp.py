@@ -1,8 +1,17 @@
 """The MLP with a ReLU² nonlinearity, in plain PyTorch."""
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def relu2_mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
-    return F.linear(F.linear(x, up, up_bias).relu_().square(), down, down_bias)
+def relu2_mlp(
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_bias: Tensor | None,
+    linear: Callable[..., Tensor] = F.linear,
+) -> Tensor:
+    return linear(linear(x, up, up_bias).relu_().square(), down, down_bias)

@@ -68,7 +68,8 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
     stack = normal(24, width, 4 * width).detach()
     gram = stack, stack.mT, None, 1.0, 1.0, stack.dtype
 
-    def fused(kernels: Kernels, chunk: Callable = chunk_loss) -> Callable[[], object]:
+    def fused(kernels: Kernels) -> Callable[[], object]:
+        chunk = compiled(chunk_loss)  # as in the model
         return both_ways(lambda x, w: head_loss(x, w, None, targets, vocab_size, CAP, kernels, None, chunk), x, head)
 
     def plain(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -94,10 +95,11 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
     return {
         "head and loss: Triton": fused(Kernels(exponentiate=load("exponentiate"))),
         "head and loss: Triton, FP8 logits": fused(Kernels(load("exponentiate"), projection=load("projection"))),
-        "head and loss: compiled twin": fused(twins, compiled(chunk_loss)),  # the whole chunk, as in the model
+        "head and loss: compiled twin": fused(twins),
         "head and loss: plain logits, compiled": both_ways(compiled(plain), x, head),
         **({"head and loss: Liger-Kernel": both_ways(liger, x, head)} if find_spec("liger_kernel") else {}),
         "MLP with ReLU²: Triton": mlp(load("relu2_mlp")),
+        "MLP with ReLU²: FP8, compiled": mlp(partial(twins.relu2_mlp, linear=load("linear"))),
         "MLP with ReLU²: compiled twin": mlp(twins.relu2_mlp),
         "QK-norm + rotary: Triton": rotary(load("norm_rotate")),
         "QK-norm + rotary: compiled twin": rotary(twins.norm_rotate),

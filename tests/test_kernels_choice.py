@@ -9,6 +9,7 @@ import pytest
 import torch
 from running import ROOT, run
 from stand_ins import fp8_on_cpu, trials_in
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from gpt_speedrun.harness import trials
 from gpt_speedrun.harness.errors import UsageError
@@ -108,6 +109,15 @@ def test_a_slower_path_is_kept_only_if_the_config_asks_for_it(settings, wanted, 
     held = trials_in(tmp_path)
     small(**settings).accelerate(False, rows=2, choose=held.choose)
     assert held.engine == PLAIN | wanted, held.notices
+
+
+def test_a_compiled_run_has_compiled_trials(h100, tmp_path, monkeypatch):
+    counter, held = CompileCounterWithBackend("aot_eager"), trials_in(tmp_path)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    torch._dynamo.reset()
+    small(fp8=True, fp8_head=True, kernels="triton").accelerate(True, choose=held.choose)
+    assert len(held.notices) == 2 and all(notice.startswith("attention") for notice in held.notices), held.notices
+    assert counter.frame_count == 10  # both sides of five trials; cuDNN does not compile here
 
 
 def test_the_plain_model_tries_nothing(h100, tmp_path):

@@ -76,7 +76,7 @@ def test_compiles_within_shared_memory_and_registers(name, card, binaries, tmp_p
     registers, spilled = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
     print(f"\nsm_{card} {name}: {binary.metadata.shared} bytes shared, {registers} registers, {spilled} bytes spilled")
     assert binary.metadata.shared <= SHARED_BYTES[card]
-    assert spilled <= (8 if (name, card) == ("fp32 mlp", 100) else 0)  # the one spill that the docs list
+    assert spilled == 0
     if name.startswith(("mlp", "symmetric")):
         assert {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[card] in binary.asm["ptx"]
         assert "cp.async" in binary.asm["ptx"]  # loads overlap the products

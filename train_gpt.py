@@ -10,8 +10,9 @@ CONFIG is a YAML file, a recipe in configs/, or a run folder to resume.
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +29,9 @@ from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError, one_line_exit
 from gpt_speedrun.harness.files import user_path
+from gpt_speedrun.harness.graphs import Graphs
 from gpt_speedrun.harness.interrupts import Interrupts
-from gpt_speedrun.harness.plan import Plan, micro_batches, split
+from gpt_speedrun.harness.plan import Plan, Stage, micro_batches, split
 from gpt_speedrun.harness.progress import say, warn
 from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
@@ -38,9 +40,11 @@ from gpt_speedrun.harness.summary import verdict
 from gpt_speedrun.harness.trials import Trials, fingerprint
 from gpt_speedrun.model.evaluate import predicted_counts
 from gpt_speedrun.model.gpt import GPT
-from gpt_speedrun.model.sampler import CandidateSampler
+from gpt_speedrun.model.sampler import Candidates, CandidateSampler
 from gpt_speedrun.optim import Router
+from gpt_speedrun.optim.collectives import Collectives
 
+ROOT = Path(__file__).parent
 COUNTED_TOKENS = 2**18  # training tokens whose frequencies set the head's first bias and the sampled softmax's chances
 SAVE_SECONDS = 300  # between checkpoints, unless train.save_every is set
 
@@ -56,6 +60,8 @@ class Parts(NamedTuple):
     router: Router
     micro_rows: int
     trials: Trials
+    graphs: Graphs
+    passes: Callable[..., Tensor]  # `passes` below, on this model
 
 
 @contextmanager
@@ -70,18 +76,25 @@ def set_up(config: Config) -> Iterator[Parts]:
             raise UsageError("data.source holds different data on different nodes; give each node the same copy")
         dtype = device.choose_dtype(config.train, ranks.device)
         compiled = device.choose_compile(config.train, ranks.device, say)
-        trials = Trials(ranks, cache_folder() / "trials", fingerprint(Path(__file__).parent))
         with ranks.device:
             network = config.model.plain() if config.train.plain else config.model
             model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
         model.initialise(config.seed)
-        router = Router(model.roles(), config.optim, group=ranks.group, dtype=dtype)
+        router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype)
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
+
+        trials, graphs = Trials(ranks, cache_folder() / "trials", fingerprint(ROOT)), Graphs()
         rows = min(micro_rows, -(-max(stage.rows for stage in plan.stages) // ranks.size))  # in the largest pass
-        blocks = device.choose_blocks(config.train, ranks.device)
+        blocks, tuned = (
+            device.choose_blocks(config.train, ranks.device),
+            ranks.device.type == "cuda" and not config.train.plain,
+        )
         model.accelerate(compiled, config.train.windows, rows, blocks, trials.choose)
-        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, trials)
+        router.accelerate(compiled and tuned, graphs.capture, trials.choose if tuned else None)
+        trials.engine |= {"compile": ("blocks" if blocks else "whole") if compiled else "off", "graphs": "off"}
+        captured = graphs.capture(partial(passes, model), differentiates=model.parameters())
+        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, trials, graphs, captured)
 
 
 def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
@@ -95,64 +108,91 @@ def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
     return {size: CandidateSampler(counts, size, config.seed, ranks.device) for size in sizes}
 
 
-def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -> Tensor:
-    """Take step number `step`, counted from 0. Returns this rank's share of its mean loss, still on the device."""
-    config, ranks, plan, corpus, model, router, micro_rows, _ = parts
-    stage = plan.stage(step)
-    loss = torch.zeros((), device=ranks.device)
-    with record_function("data"):
-        candidates = samplers[stage.candidates].draw(step, config.train.seq_len) if stage.candidates else None
-    for rows in micro_batches(plan.rows(step), ranks.rank, ranks.size, micro_rows):
-        with record_function("data"):
-            tokens = corpus.train_rows(rows.start, len(rows), config.seed)  # [rows, seq_len + 1]
-            batch, segments = device.send(tokens, ranks.device), model.segments(tokens[:, :-1])
-            if config.train.observe == "counts":  # softmax Muon's P: on average, a token is predicted as it occurs
-                seen = device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device)
-            else:
-                seen = predicted_counts(model, batch[:, :-1], stage.window, segments)
-            router.observe(seen)
+def passes(model: GPT, batches: list[Tensor], stage: Stage, candidates: Candidates | None, segments: int) -> Tensor:
+    """Forward and backward through each micro-batch [rows, seq_len + 1]. Returns their share of the step's mean loss.
+
+    A CUDA graph may replay this, so it must only work on tensors, and read none back from the device.
+    """
+    loss = torch.zeros((), device=batches[0].device)
+    for batch in batches:
         with record_function("forward"):
             # Divided by the whole step's tokens, so gradients simply add up over micro-batches and ranks.
-            summed = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments)
-            share = summed / (stage.rows * config.train.seq_len)
+            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments) / (
+                stage.rows * model.context
+            )
         with record_function("backward"):
             share.backward()
         loss += share.detach()
-    router.step(step, config.train.steps, stage.lr_scale)
     return loss
+
+
+def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -> Tensor:
+    """Take step number `step`, counted from 0. Returns this rank's share of its mean loss, still on the device."""
+    config, ranks, plan, corpus, model, router, micro_rows, *_ = parts
+    stage, mine = plan.stage(step), micro_batches(plan.rows(step), ranks.rank, ranks.size, micro_rows)
+    with record_function("data"):
+        candidates = samplers[stage.candidates].draw(step, config.train.seq_len) if stage.candidates else None
+        sizes = [len(rows) for rows in mine]
+        tokens = corpus.train_rows(mine[0].start, sum(sizes), config.seed)  # [rows, seq_len + 1]
+        batches = list(device.send(tokens, ranks.device).split(sizes))
+        segments = max(model.segments(rows) for rows in np.split(tokens[:, :-1], np.cumsum(sizes[:-1], dtype=int)))
+    if ranks.size > 1:
+        router.fetch(model.table_rows(torch.from_numpy(tokens[:, :-1])))
+    with record_function("data"):
+        if config.train.observe == "counts":  # softmax Muon's P: on average, a token is predicted as it occurs
+            router.observe(device.send(np.bincount(tokens[:, 1:].ravel(), minlength=model.vocab_size), ranks.device))
+        else:
+            counts = [predicted_counts(model, batch[:, :-1], stage.window, segments) for batch in batches]
+            router.observe(torch.stack(counts).sum(0))
+    loss = parts.passes(batches, stage, candidates, segments)
+    router.step(step, config.train.steps, stage.lr_scale)
+    return loss.clone()  # a graph writes over its last result
 
 
 def validate(parts: Parts, step: int) -> float:
     """The exact mean cross-entropy of the validation targets, over the whole vocabulary."""
-    _, ranks, plan, corpus, model, _, micro_rows, _ = parts
+    _, ranks, plan, corpus, model, router, micro_rows, *_ = parts
     stage, (inputs, targets) = plan.stage(step), corpus.val_rows()
     # Passes have a shape that training compiles too. The last is filled up with targets that are not scored.
     size = len(micro_batches(range(stage.rows), ranks.rank, ranks.size, micro_rows)[0])
     share = split(range(len(inputs)), ranks.size)[ranks.rank]
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
-    for rows in (share[i : i + size] for i in range(0, len(share), size)):
-        filler = ((0, size - len(rows)), (0, 0))
-        x, y = np.pad(inputs[rows], filler), np.pad(targets[rows], filler, constant_values=-1)
-        total += model.score(
-            device.send(x, ranks.device), device.send(y, ranks.device), stage.window, model.segments(x)
-        )
+    with router.whole_weights():
+        for rows in (share[i : i + size] for i in range(0, len(share), size)):
+            filler = ((0, size - len(rows)), (0, 0))
+            x, y = np.pad(inputs[rows], filler), np.pad(targets[rows], filler, constant_values=-1)
+            total += model.score(*(device.send(ids, ranks.device) for ids in (x, y)), stage.window, model.segments(x))
     return ranks.sum(total).item() / corpus.val_tokens
 
 
 def warm_up(parts: Parts) -> None:
     """Take steps of every shape that the run has, so that nothing compiles on the clock. Then undo them."""
-    samplers = count_tokens(parts, 0)
-    for step in [0] * parts.router.warmup_steps + [stage.start for stage in parts.plan.stages[1:]]:
-        train_step(parts, samplers, step)
-    parts.model.initialise(parts.config.seed)
-    parts.router.reset()
+    config, ranks, plan, _, model, router, micro_rows, trials, graphs, _ = parts
+
+    def rehearse() -> list[Tensor]:
+        samplers, steps = count_tokens(parts, 0), [0] * router.warmup_steps + [stage.start for stage in plan.stages[1:]]
+        try:
+            losses = torch.stack([train_step(parts, samplers, step) for step in steps])
+            norms = torch.stack([p.detach().norm() for p in model.parameters() if p.ndim > 1])
+        finally:  # a trial goes on after an error
+            model.initialise(config.seed)
+            router.reset()
+        return [*ranks.sum(losses), *ranks.sum(norms)]
+
+    rehearse()
+    if trials.engine["compile"] != "off" and any(ranks.max(device.compiler_failed())):
+        trials.engine["compile"] = "partly"
+    if device.choose_graphs(config.train, ranks.device):
+        work = [(stage.rows, stage.window, stage.candidates) for stage in plan.stages], config.train.seq_len, micro_rows
+        graphs.try_out(rehearse, trials, shapes=(config.model, router.routes, work, model.dtype, source_listing(ROOT)))
 
 
 def save(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> None:
     record.note(parts.router.notices())
     record.summarise()  # the logs reach the disk first, so that they are never behind a checkpoint
-    state = checkpoint.Checkpoint(done, seconds, parts.model.state_dict(), parts.router.state_dict())
-    parts.ranks.on_first(lambda: checkpoint.save(path, state, parts.config.train.keep_checkpoints))
+    with parts.router.whole_weights():
+        state = checkpoint.Checkpoint(done, seconds, parts.model.state_dict(), parts.router.state_dict())
+        parts.ranks.on_first(lambda: checkpoint.save(path, state, parts.config.train.keep_checkpoints))
 
 
 def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> tuple[str, int]:
@@ -180,7 +220,11 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
                 with clock.paused():
                     row["val_loss"] = validate(parts, step)
             broken = [at for at, loss in enumerate(recent, done - len(recent) + 1) if not math.isfinite(loss)]
-            if broken or not row.get("val_loss", 0) < hopeless or (saving and not parts.model.is_finite()):
+            if (
+                broken
+                or not row.get("val_loss", 0) < hopeless
+                or (saving and any(ranks.max(not parts.model.is_finite())))
+            ):
                 at = min(broken, default=done)
                 record.log({"step": at, "train_seconds": clock.read(), "tokens": plan.tokens(at), "train_loss": None})
                 return "diverged", 1
@@ -236,14 +280,16 @@ def train(config: Config) -> int:
         saved = checkpoint.resume(path, ranks, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
-        record = Record(folder, config, source_listing(Path(__file__).parent), about, done) if folder else NoRecord()
+        record = Record(folder, config, source_listing(ROOT), about, done) if folder else NoRecord()
         machine = f"{ranks.size} × {about['hardware']['device']}, {about['precision']}"
-        record.note([f"{machine}, into {path}", router.table(), *parts.trials.notices])
+        record.note([f"{machine}, into {path}", router.table()])
 
         started = time.perf_counter()
         if config.train.warm_up:
             warm_up(parts)
         warm_up_seconds = round(time.perf_counter() - started, 2)
+        record.note(parts.trials.notices)
+        record.ran_with(parts.trials.engine)
 
         if saved:
             model.load_weights(saved.model)

@@ -71,6 +71,8 @@ class TrainConfig:
         for key in ("windows", "candidates"):
             if not (sizes := getattr(self, key)) or min(sizes) < 0:
                 raise UsageError(f"train.{key} is {sizes}; it needs sizes of 0 (no limit) or more, such as [0]")
+        if self.graphs and not (self.warm_up or self.plain):
+            raise UsageError("train.graphs=true records its graphs in the warm-up; train.warm_up=true would work")
         if self.target_loss is not None and self.target_loss <= 0:
             raise UsageError(f"train.target_loss is {self.target_loss}; it must be positive, such as 3.28, or null")
 

@@ -71,15 +71,25 @@ def choose_compile(config: TrainConfig, device: torch.device, say: Callable[[str
     return True
 
 
+def compiler_failed() -> bool:
+    """Whether some function was left uncompiled, as `train.compile=auto` allows."""
+    frames = torch._dynamo.utils.counters["frames"]
+    return frames["ok"] < frames["total"]
+
+
 def choose_blocks(config: TrainConfig, device: torch.device) -> bool:
     """Whether to compile one block for all the layers."""
     return device.type == "cuda" if config.compile_blocks == "auto" else config.compile_blocks
 
 
+def choose_graphs(config: TrainConfig, device: torch.device) -> bool:
+    return config.graphs and not config.plain and device.type == "cuda"
+
+
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy to the device without waiting for it, so that the host reads the next batch while this one trains."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def describe(device: torch.device) -> dict[str, Any]:

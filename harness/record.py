@@ -22,6 +22,8 @@ class NoRecord:
 
     def note(self, lines: Iterable[str]) -> None: ...
 
+    def ran_with(self, engine: Mapping[str, str]) -> None: ...
+
     def log(self, row: dict[str, Any]) -> None: ...
 
     def summarise(self, status: str = "interrupted") -> None: ...
@@ -45,6 +47,7 @@ class Record(NoRecord):
         if done and any(previous.get(key) != facts[key] for key in ("world_size", "hardware", "precision")):
             # Its time is now a sum over different machines, and must not be ranked as that of the last.
             self.facts["hardware"] = facts["hardware"] | {"device": f"mixed, ending on {facts['hardware']['device']}"}
+        self.facts["engine"] = previous.get("engine", {}) if done else {}
         self.earlier_seconds = previous.get("wall_seconds", 0.0)
         self.rows: list[dict[str, Any]] = []
         if not previous:
@@ -59,6 +62,14 @@ class Record(NoRecord):
         for line in lines:
             self.folder.log.write(f"{line}\n")
             say(line)
+
+    def ran_with(self, engine: Mapping[str, str]) -> None:
+        """Record what really runs. Where the steps before a resume had something else, the summary names both."""
+        for name, now in engine.items():
+            history = self.facts["engine"].setdefault(name, now)
+            if history.rpartition(", then ")[2] != now:
+                self.facts["engine"][name] = f"{history}, then {now}"
+        self.note([f"engine: {', '.join(f'{name}={now}' for name, now in engine.items())}"])
 
     def log(self, row: dict[str, Any]) -> None:
         self.rows.append(row)

@@ -1,25 +1,47 @@
-"""PyTorch's fused AdamW, able to say what its state is before the first step."""
-
-from inspect import unwrap
-from typing import Any
+"""PyTorch's fused AdamW step, with its learning rate in a tensor."""
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from .base import Group, State, add_param_group
+from .base import Group, Optimizer, State
 from .limits import OptimError
 
+Tensors = list[Tensor]
 
-class AdamW(torch.optim.AdamW):
-    add_param_group = add_param_group
-    step = torch.no_grad()(unwrap(torch.optim.AdamW.step))  # its wrapper imports the compiler too
 
-    def __init__(self, params: ParamsT, lr: float = 0.001, **settings: Any) -> None:
-        super().__init__(params, lr, fused=True, **settings)
+class AdamW(Optimizer):
+    dimensions = (0, 1, 2, 3, 4, 5)
+    compiles = False  # it is one kernel already
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         if not param.is_contiguous():  # the fused step would pair its elements with the wrong gradients
             raise OptimError(f"a parameter of shape {tuple(param.shape)} must be contiguous to be routed to AdamW")
         step = torch.zeros((), dtype=torch.float32, device=param.device)
         return {"step": step, "exp_avg": param.new_zeros(param.shape), "exp_avg_sq": param.new_zeros(param.shape)}
+
+    def update(self, group: Group, params: list[Tensor]) -> None:
+        if params:
+            states = [self.state_of(param, group) for param in params]
+            first, second, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+            (lr,) = self.scalars(steps[0], group["lr"])
+            self.accelerate(_step)(group, params, [param.grad for param in params], first, second, steps, lr)
+
+
+def _step(
+    group: Group, params: Tensors, grads: Tensors, first: Tensors, second: Tensors, steps: Tensors, lr: Tensor
+) -> None:
+    settings = {"beta1": group["betas"][0], "beta2": group["betas"][1], "eps": group["eps"]}
+    settings |= {"lr": lr, "weight_decay": group["weight_decay"], "amsgrad": False, "maximize": False}
+    adamw(params, grads, first, second, [], steps, fused=True, **settings)

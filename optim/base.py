@@ -32,6 +32,8 @@ class Optimizer(torch.optim.Optimizer):
     # The numbers of dimensions that a parameter may have.
     dimensions: tuple[int, ...] = (2,)
     takes_sparse = False
+    # Whether the compiler can speed up what is given to `accelerate`.
+    compiles = True
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         """Tensors, and counters as plain integers, so that reading one never waits for the device."""
@@ -40,6 +42,20 @@ class Optimizer(torch.optim.Optimizer):
     def update(self, group: Group, params: list[Tensor]) -> None:
         """One step for those of the group's parameters that have a gradient, which it leaves as it is."""
         raise NotImplementedError
+
+    def accelerate(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A router replaces this with a wrapper that compiles `function` or replays it as a CUDA graph.
+
+        So `function` may only work on tensors. Its gradients and `scalars` must be among its arguments.
+        """
+        return function
+
+    def scalars(self, like: Tensor, *values: float) -> list[Tensor]:
+        """Numbers that change from step to step, as tensors that keep their addresses. Good until the next call."""
+        held = vars(self).setdefault("_scalars", {})  # not part of what is copied or pickled
+        if (key := (like.device, like.dtype, len(values))) not in held:
+            held[key] = [zeros(like) for _ in values]
+        return [tensor.fill_(value) for tensor, value in zip(held[key], values, strict=True)]
 
     def state_of(self, param: Tensor, group: Group) -> State:
         if not self.state[param]:

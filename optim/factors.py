@@ -36,10 +36,14 @@ class FactoredOptimizer(StackedOptimizer):
             identity.diagonal(dim1=-2, dim2=-1).fill_(1)
         return state
 
-    def accumulate(self, group: Group, stack: Stack, grad: Tensor) -> None:
+    def accumulate(self, group: Group, stack: Stack, grads: list[Tensor]) -> Tensor:
+        """Adds the gradients to the factors, and returns them stacked."""
         beta = group["betas"][1] if group["factor_beta"] is None else group["factor_beta"]
+        grad = stack.join(grads)
+        rounded = grad.to(group["dtype"] or stack.dtype)
         for side, factor in by_side(stack.state, "factor").items():
-            factor.lerp_(gram(grad, side).to(factor.dtype), 1 - beta)
+            factor.lerp_(gram(rounded, side).to(factor.dtype), 1 - beta)
+        return grad
 
     def due(self, group: Group, stack: Stack, step: int) -> list[dict[str, Tensor]]:
         """Views of the state of the matrices that refresh on this step.

@@ -61,19 +61,22 @@ class Muon(StackedOptimizer):
 
     def update_stack(self, group: Group, stack: Stack) -> None:
         stack.count_step()
-        grad, lr = stack.gradients(), float(group["lr"])
-        momentum = stack.state["momentum"].lerp_(grad, 1 - group["momentum"])
-        ahead = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+        lr, beta = self.scalars(stack.params[0], group["lr"], group["momentum"])
+        self.accelerate(self._move)(group, stack, stack.grads, lr, beta)
+
+    def _move(self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, beta: Tensor) -> None:
+        grad = stack.join(grads)
+        momentum = stack.state["momentum"].lerp_(grad, 1 - beta)
+        ahead = grad.lerp(momentum, beta) if group["nesterov"] else momentum
         dtype = group["dtype"] or (torch.bfloat16 if grad.is_cuda else stack.dtype)
         update = orthogonalize(ahead, group["coefficients"], group["iterations"], dtype).to(stack.dtype)
         if group["normuon"]:
             _even_out(update, stack.state["variance"], group["normuon_beta"])
-        decay = lr * group["weight_decay"]
-        if decay and group["cautious"]:
+        if (decay := group["weight_decay"]) and group["cautious"]:
             for param, part in zip(stack.params, stack.split(update), strict=True):
-                param.addcmul_(param, (part * param).ge_(0), value=-decay)
-        else:
-            stack.decay(decay)
+                param.addcmul_(param, (part * param).ge_(0).mul_(lr), value=-decay)
+        elif decay:
+            stack.decay(lr * decay)
         stack.descend(update, lr, spectral=True)
 
 

@@ -78,8 +78,7 @@ def _multiplier(r: Tensor, steps: Sequence[Triple]) -> Tensor:
     """
     a, b, c = steps[0]
     z = symmetric_product(r, r, r, c, b)
-    q = z.clone()
-    q.diagonal(dim1=1, dim2=2).add_(a)
+    q = z.add(torch.eye(z.size(1), dtype=z.dtype, device=z.device), alpha=a)
     for triple in steps[1:]:
         r = symmetric_product(r, z, r, beta=a)
         r = symmetric_product(z, r, r, beta=a)

@@ -1,7 +1,9 @@
 """Batched matrix products, each by the fastest route that the device has. Stacks are [batch, rows, columns]."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
 
 import torch
 import torch.nn.functional as F
@@ -64,12 +66,8 @@ def symmetric_product(
 
     With a `dtype` wider than that of the operands, the result is never rounded to theirs.
     """
-    operands = left, right, add, alpha, beta, dtype or left.dtype
-    if uses_kernel(left.device, left.dtype) and kernel_fault(left.device, left.dtype) is None:
-        from .symmetric_kernel import triton_symmetric_product
-
-        return triton_symmetric_product(*operands)
-    return torch_symmetric_product(*operands)
+    twin = left.is_cpu or left.dtype.itemsize > 2
+    return (torch_symmetric_product if twin else _on_gpu)(left, right, add, alpha, beta, dtype or left.dtype)
 
 
 def torch_symmetric_product(
@@ -94,26 +92,22 @@ def torch_symmetric_product(
     return out
 
 
-def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2
+_on_gpu: Callable[..., Tensor] = torch_symmetric_product  # for half precision
 
 
-@cache
-def kernel_fault(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Runs the Triton kernel once beside its twin. Returns why it cannot be used there, or None if it can."""
-    x = torch.randn(2, 200, 328, generator=torch.Generator().manual_seed(0), device="cpu").div_(18).to(device, dtype)
-    square = torch.bmm(x, x.mT)
-    try:
-        from .symmetric_kernel import triton_symmetric_product
+def choose_kernel(choose: Callable[..., str], shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> None:
+    """Take up the Triton kernel if it wins `choose`'s trial: one Newton-Schulz iteration's products, at this shape."""
+    global _on_gpu
 
-        for case in (
-            (x, x.mT, None, 1.0, 1.0, dtype),
-            (x.mT, x, None, 1.0, 1.0, torch.float32),
-            (square, square, square, 0.5, -1.5, dtype),
-        ):
-            got, wanted = triton_symmetric_product(*case).float(), torch_symmetric_product(*case).float()
-            if not (got - wanted).abs().max() <= 0.02 * wanted.abs().max():
-                return "it disagrees with PyTorch"
-    except Exception as error:  # no Triton, no compiler, too little shared memory: each has its own class
-        return f"{type(error).__name__}: {error}".splitlines()[0]
-    return None
+    def load(name: str) -> Callable[..., Tensor]:
+        if name == "torch":
+            return torch_symmetric_product
+        return import_module(".symmetric_kernel", __package__).triton_symmetric_product  # Triton may be absent
+
+    def run(name: str) -> list[Tensor]:
+        square = load(name)(x, x.mT, None, 1.0, 1.0, dtype)
+        return [square, load(name)(square, square, square, 0.5, -1.5, dtype)]
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).div_(shape[-1] ** 0.5).to(device, dtype)
+    runs = {name: partial(run, name) for name in ("torch", "triton")}
+    _on_gpu = load(choose("symmetric_product", runs, shapes=(shape, str(dtype)), tolerance=0.02))

@@ -1,55 +1,78 @@
 """One role's parameters, the optimizer that they share, and this rank's part of both."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import class_in
+from .collectives import Collectives, wait
 from .config import OptimConfig, OptimError
-from .sharding import Ranks, RowShard, Shard, SparseShard, balance, wait
+from .exchange import Exchange, FlatExchange
+from .row_exchange import RowExchange
+from .sharding import RowShard, Shard, balance
 from .stacked import matrix_shape
 
 # These need no row but its own to update a row, or else exchange what they need themselves.
 ROW_WISE = ("adamw", "row_adam", "softmax_muon")
 
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Route:
     def __init__(
-        self, role: str, params: Mapping[str, Tensor], config: OptimConfig, ranks: Ranks, dtype: torch.dtype
+        self, role: str, params: Mapping[str, Tensor], config: OptimConfig, collectives: Collectives, dtype: torch.dtype
     ) -> None:
-        self.role, self.ranks, self.dtype = role, ranks, dtype
+        self.role, self.collectives = role, collectives
         self.name: str = getattr(config, role).use
         self.settings = config.arguments(role)
         self.shards = self._shard(params)
-        self.reset()
 
-    def _shard(self, params: Mapping[str, Tensor]) -> list[Shard]:
-        if self.role in ("head", "embedding", "ngram") and self.name in ROW_WISE:
-            kind = SparseShard if self.name == "row_adam" else RowShard
-            return [kind(name, param, self.ranks) for name, param in params.items()]
-        if self.role == "vector":  # on the last rank, which `balance` fills last
-            return [Shard(name, param, self.ranks, self.ranks.size - 1) for name, param in params.items()]
-        # The cost of a matrix optimizer goes as a matrix's size times its shorter side.
-        owners = balance([param.numel() * min(matrix_shape(param)) for param in params.values()], self.ranks.size)
-        return [Shard(name, params[name], self.ranks, owner) for name, owner in zip(params, owners, strict=True)]
-
-    def reset(self) -> None:
-        """A new optimizer, with the state of this rank's pieces already allocated."""
         kind = class_in(self.name)
-        offered = {  # the optimizer gets those that it takes
-            "dtype": self.dtype,
-            "process_group": self.ranks.group,
-            "first_row": getattr(self.shards[0], "first_row", 0),
-        }
+        offered = {"dtype": dtype, "first_row": getattr(self.shards[0], "first_row", 0)}
         extras = {key: value for key, value in offered.items() if key in inspect.signature(kind).parameters}
         self.optimizer = kind([shard.local for shard in self.shards], **self.settings, **extras)
-        self.group = self.optimizer.param_groups[0]
+        self.optimizer.collectives, self.group = collectives, self.optimizer.param_groups[0]
+        self.reset()
+        self.exchange = self._exchange(dtype)
+
+    def _shard(self, params: Mapping[str, Tensor]) -> list[Any]:
+        if self.role in ("head", "embedding", "ngram") and self.name in ROW_WISE:
+            return [RowShard(name, param, self.collectives) for name, param in params.items()]
+        # The cost of a matrix optimizer goes as a matrix's size times its shorter side.
+        owners = balance([param.numel() * min(matrix_shape(param)) for param in params.values()], self.collectives.size)
+        return [Shard(name, params[name], self.collectives.rank, its) for name, its in zip(params, owners, strict=True)]
+
+    def _exchange(self, dtype: torch.dtype) -> Exchange:
+        sparse = self.name == "row_adam"
+        if self.collectives.size == 1 or not self.settings["lr"]:
+            return Exchange(self.shards, sparse)
+        if self.role == "vector" or dtype.itemsize > 2:  # vectors are few, and the model uses some of them unrounded
+            dtype = self.shards[0].param.dtype
+        return (RowExchange if sparse else FlatExchange)(self.shards, self.collectives, dtype)
+
+    def accelerate(self, compile: Wrapper, capture: Wrapper) -> None:
+        compiles = getattr(self.optimizer, "compiles", False)
+        self.optimizer.accelerate = cache(lambda function: capture(compile(function) if compiles else function))
+
+    def reset(self) -> None:
+        """The state of this rank's pieces before any step."""
+        vars(self.optimizer).pop("failures", None)
         for shard in self.shards:
             if shard.owned:
-                self.optimizer.state[shard.local] = self.optimizer.initial_state(shard.local, self.group)
+                self._set_state(shard, self.optimizer.initial_state(shard.local, self.group))
+
+    def _set_state(self, shard: Shard, values: Mapping[str, Any]) -> None:
+        """Tensors stay where they are, since a CUDA graph may hold their addresses."""
+        state = self.optimizer.state[shard.local]
+        for key, value in values.items():
+            if isinstance(state.get(key), Tensor):
+                state[key][...] = value
+            else:
+                state[key] = value
 
     def clear_gradients(self) -> None:
         for shard in self.shards:
@@ -62,15 +85,15 @@ class Route:
 
     def gather_state(self) -> dict[str, Tensor]:
         """Collective. Rank 0 gets a copy of all the state, on the CPU, and the others nothing."""
-        flat = {}
+        flat, rank = {}, self.collectives.rank
         for shard in self.shards:
             for key, layout in self._layout(shard).items():
                 whole = torch.empty(layout.shape, dtype=layout.dtype, device=shard.param.device)
                 pieces = shard.pieces(whole)
-                if self.ranks.rank in pieces:
-                    pieces[self.ranks.rank].copy_(torch.as_tensor(self.optimizer.state[shard.local][key]))
-                wait(self.ranks.send_from_owners(pieces))
-                if self.ranks.rank == 0:
+                if rank in pieces:
+                    pieces[rank].copy_(torch.as_tensor(self.optimizer.state[shard.local][key]))
+                wait(self.collectives.broadcast(pieces))
+                if rank == 0:
                     flat[f"{shard.name}/{key}"] = whole.cpu()
         return flat
 
@@ -86,12 +109,8 @@ class Route:
                     )
 
     def load_state(self, flat: Mapping[str, Tensor]) -> None:
-        self.reset()
         for shard in self.shards:
-            state: dict[str, Any] = self.optimizer.state.get(shard.local, {})
-            for key, value in state.items():
-                saved = flat[f"{shard.name}/{key}"]
-                if isinstance(value, Tensor):
-                    value.copy_(shard.pieces(saved)[self.ranks.rank] if saved.ndim else saved)
-                else:
-                    state[key] = int(saved)
+            if shard.owned:
+                saved = {key: flat[f"{shard.name}/{key}"] for key in self.optimizer.state[shard.local]}
+                mine = {k: shard.pieces(v)[self.collectives.rank] if v.ndim else v.item() for k, v in saved.items()}
+                self._set_state(shard, mine)

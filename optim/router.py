@@ -1,19 +1,22 @@
 """Gives every parameter exactly one optimizer, by its role, and steps them all as one on any number of ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.profiler import record_function
 
+from .collectives import Collectives, wait
 from .config import ROLES, OptimConfig, OptimError
 from .factors import FactoredOptimizer
-from .products import kernel_fault, uses_kernel
-from .route import Route
+from .products import choose_kernel
+from .route import Route, Wrapper
+from .row_adam import by_rows, rows_of, sum_by_row
 from .schedule import lr_factor, momentum_at
-from .sharding import Bundle, Ranks, wait
+from .stacked import matrix_shape
 
 DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), "vector": (0, 1)}
 
@@ -21,10 +24,10 @@ DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), 
 class Router:
     """`parameters` maps each name to its parameter and role.
 
-    Matrix products may use `dtype`.
+    Matrix products may use `dtype`, and gradients and weights travel in it.
 
-    With a `group`, every rank starts from the same weights and its gradients are its share of the whole: they are
-    summed, not averaged. `step` and `state_dict` are then collective.
+    On several ranks, all start from the same weights and each one's gradients are its share of the whole: they are
+    summed, not averaged. All ranks then make the same calls. Only `whole_weights` makes their weights exact and equal.
     """
 
     def __init__(
@@ -32,24 +35,19 @@ class Router:
         parameters: Mapping[str, tuple[nn.Parameter, str]],
         config: OptimConfig,
         *,
-        group: dist.ProcessGroup | None = None,
+        collectives: Collectives | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         config.check()
         _check_roles(parameters)
-        self.config, self._ranks = config, Ranks(group)
+        self.config, self._collectives = config, collectives or Collectives()
         by_role = {role: {name: p for name, (p, its) in parameters.items() if its == role} for role in ROLES}
-        self._all = [Route(role, params, config, self._ranks, dtype) for role, params in by_role.items() if params]
+        self._all = [
+            Route(role, params, config, self._collectives, dtype) for role, params in by_role.items() if params
+        ]
         self.routes = {route.role: route.name for route in self._all}
-        moving = [route for route in self._all if route.settings["lr"]]
-        self._dense = [route for route in moving if route.name != "row_adam"]
-        self._sparse = [route for route in moving if route.name == "row_adam"]
-        self._bundle = Bundle([shard for route in self._dense for shard in route.shards], self._ranks)
-        self._alone = {route: [shard for shard in route.shards if shard not in self._bundle.shards] for route in moving}
-        self._observer = next((route for route in moving if route.name == "softmax_muon"), None)
-        self._observed: Tensor | None = None
-        self._failures: dict[str, Tensor] = {}
-        self._vocabulary, self._reported = 0, set[str]()
+        self._moving = moving = [route for route in self._all if route.settings["lr"]]
+        self._squared_norm, self._scaled, self._reported = _squared_norm, _scaled, set[str]()
         self._device, self._dtype = next(iter(parameters.values()))[0].device, dtype
         # Enough steps to take every code path, of which SOAP's refresh comes last.
         self.warmup_steps = max([2] + [route.settings["refresh_every"] + 1 for route in moving if route.name == "soap"])
@@ -62,44 +60,68 @@ class Router:
             rows.append((route.role, route.name, lr, str(len(route.shards)), f"{size:,}"))
         return "\n".join("{:<10} {:<13} {:>8} {:>8} {:>14}".format(*row) for row in rows)
 
+    def accelerate(self, compile: bool, capture: Wrapper, choose: Callable[..., str] | None = None) -> None:
+        """Compile the optimizers' arithmetic, and wrap it in `capture`. `choose` holds the trial of their kernel."""
+        for route in self._moving:
+            route.accelerate(partial(torch.compile, dynamic=False) if compile else lambda function: function, capture)
+        self._squared_norm, self._scaled = capture(_squared_norm), capture(_scaled)
+        matrices = [shard.param for route in self._moving if route.role == "hidden" for shard in route.shards]
+        if choose and matrices and self._dtype.itemsize == 2:
+            shape = sorted(matrix_shape(max(matrices, key=torch.numel)))
+            choose_kernel(
+                choose, (-(-len(matrices) // (4 * self._collectives.size)), *shape), self._device, self._dtype
+            )
+
+    def bytes_held(self) -> int:
+        """By this rank's optimizer state and exchange buffers."""
+        states = [value for route in self._all for state in route.optimizer.state.values() for value in state.values()]
+        buffers = [buffer for route in self._all for buffer in route.exchange.buffers()]
+        return sum(tensor.nbytes for tensor in states + buffers if isinstance(tensor, Tensor))
+
+    @torch.no_grad()
+    def fetch(self, rows: Mapping[str, Tensor]) -> None:
+        """Call before each step's forward passes, with the rows that they read in each table, as ids on the host."""
+        with record_function("communication"):
+            for route in self._moving:
+                route.exchange.fetch(rows)
+
     def observe(self, probabilities: Tensor) -> None:
-        """Takes this rank's prediction mass over the vocabulary, for softmax Muon. Calls within a step add up."""
-        if self._observer is not None:
-            seen = probabilities.detach()
-            self._observed = seen.clone() if self._observed is None else self._observed + seen
+        """Takes this rank's prediction mass over the vocabulary, for softmax Muon, once in each step."""
+        for route in self._moving:
+            if route.name == "softmax_muon":
+                route.optimizer.observe(probabilities)
 
     @torch.no_grad()
     def step(self, step: int, steps: int, lr_scale: float = 1.0) -> None:
-        """Takes step number `step`, from 0, of a run of `steps`, and clears the gradients."""
+        """Takes step number `step`, from 0, of a run of `steps`, and clears the gradients.
+
+        One role is updated while the next one's gradients, and the last one's weights, are on the way.
+        """
         self._schedule(step, steps, lr_scale)
-        if self._observer is not None:
-            self._pass_on_observed(self._observer)
-        # Packing sparse rows waits for the device, so unless clipping needs them first they go when all else is queued.
-        phases = [self._dense + self._sparse] if self.config.clip else [self._dense, self._sparse]
         with record_function("communication"):
-            bundled, gathers = self._bundle.start_reduce(), []
-        for routes in phases:
-            with record_function("communication"):
-                reduces = [[each for shard in self._alone[route] for each in shard.start_reduce()] for route in routes]
-            wait(bundled)
-            if self.config.clip:
-                wait([transfer for transfers in reduces for transfer in transfers])
-                self._clip(routes)
-            for route, transfers in zip(routes, reduces, strict=True):
-                wait(transfers)
-                with record_function(f"optimizer {route.role}: {route.name}"):
-                    route.optimizer.step()
-                gathers += [each for shard in self._alone[route] for each in shard.start_gather()]
-        wait(gathers + self._bundle.start_gather())
-        self._bundle.finish()
-        for route, shards in self._alone.items():
-            for shard in shards:
-                shard.finish()
-            if isinstance(route.optimizer, FactoredOptimizer):
-                count = torch.zeros((), dtype=torch.int64, device=self._device) + route.optimizer.failures
-                self._failures[route.role] = self._ranks.all_reduce(count)
+            for route in self._moving:
+                route.exchange.start_reduce()
+        if self.config.clip:
+            for route in self._moving:
+                route.exchange.finish_reduce()
+            self._clip()
+        for route in self._moving:
+            if not self.config.clip:
+                route.exchange.finish_reduce()
+            with record_function(f"optimizer {route.role}: {route.name}"):
+                route.optimizer.step()
+            route.exchange.start_gather()
         for route in self._all:
+            route.exchange.finish_gather()
             route.clear_gradients()
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """Inside this, every rank has every weight exactly as its owner has it. Training goes on as if it had not."""
+        wait([work for r in self._moving for shard in r.shards for work in self._collectives.broadcast(shard.weights)])
+        yield
+        for route in self._moving:
+            route.exchange.round()
 
     def _schedule(self, step: int, steps: int, lr_scale: float) -> None:
         factor = lr_factor(self.config.schedule, step, steps) * lr_scale
@@ -108,42 +130,27 @@ class Router:
             if route.name == "muon":
                 route.group["momentum"] = momentum_at(self.config.schedule, route.settings["momentum"], step, steps)
 
-    def _pass_on_observed(self, head: Route) -> None:
-        """`observe` is collective on the optimizer, so a rank that saw nothing in this step gives it zeros."""
-        seen, self._observed = self._observed, None
-        if not self._vocabulary:
-            length = torch.tensor(0 if seen is None else seen.numel(), device=self._device)
-            self._vocabulary = int(self._ranks.all_reduce(length, dist.ReduceOp.MAX))
-        if self._vocabulary:
-            head.optimizer.observe(torch.zeros(self._vocabulary, device=self._device) if seen is None else seen)
-
-    def _clip(self, routes: list[Route]) -> None:
-        owned = [shard.local for route in routes for shard in route.shards if shard.local.grad is not None]
+    def _clip(self) -> None:
+        owned = [shard.local for route in self._moving for shard in route.shards if shard.local.grad is not None]
         grads = [cast(Tensor, piece.grad) for piece in owned]
-        squares = torch.zeros((), device=self._device)
-        for grad in grads:
-            squares += torch.linalg.vector_norm(grad.coalesce().values() if grad.is_sparse else grad).square()
-        scale = (self.config.clip / (self._ranks.all_reduce(squares).sqrt() + 1e-6)).clamp_max(1.0)
-        for piece, grad in zip(owned, grads, strict=True):
-            # Two tables whose rows are added together can share the memory of their sparse gradients.
-            piece.grad = grad * scale if grad.is_sparse else grad.mul_(scale)
+        squares = self._collectives.sum(self._squared_norm(grads, self._device))
+        for piece, grad in zip(owned, self._scaled(grads, squares, self.config.clip), strict=True):
+            piece.grad = grad
 
     def notices(self) -> list[str]:
         """What has happened since the last call that belongs in the run's log. The counts cover all ranks."""
         lines = [
-            f"{self.routes[role]} on {role}: {int(count)} failed refreshes so far, each leaving the last result in use"
-            for role, count in self._failures.items()
-            if count
+            f"{route.name} on {route.role}: {count} failed refreshes so far, each leaving the last result in use"
+            for route in self._moving
+            if isinstance(route.optimizer, FactoredOptimizer)
+            and (count := int(self._collectives.sum(torch.tensor(int(route.optimizer.failures)))))
         ]
-        if uses_kernel(self._device, self._dtype) and (fault := kernel_fault(self._device, self._dtype)):
-            lines.append(f"the symmetric product kernel is replaced by its PyTorch twin: {fault}")
         lines = [line for line in lines if line not in self._reported]
         self._reported.update(lines)
         return lines
 
     def reset(self) -> None:
         """Forgets every step taken and any gradient. The weights are the caller's to restore."""
-        self._observed, self._failures = None, {}
         for route in self._all:
             route.reset()
             route.clear_gradients()
@@ -153,11 +160,27 @@ class Router:
         return {key: value for route in self._all for key, value in route.gather_state().items()}
 
     def load_state_dict(self, flat: Mapping[str, Tensor]) -> None:
-        """Every rank is given the whole of what `state_dict` returned, and keeps its own part."""
+        """After the weights are loaded, every rank is given all that `state_dict` returned, and keeps its part."""
         for route in self._all:
             route.check_state(flat)
         for route in self._all:
             route.load_state(flat)
+            route.exchange.round()
+
+
+def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
+    squares = torch.zeros((), device=device)
+    for grad in grads:
+        squares += torch.linalg.vector_norm(
+            sum_by_row(*rows_of(grad), len(grad))[1] if grad.is_sparse else grad
+        ).square()
+    return squares
+
+
+def _scaled(grads: list[Tensor], squares: Tensor, most: float) -> list[Tensor]:
+    """Two tables whose rows are added together can share the memory of their sparse gradients, so those are copied."""
+    scale = (most / (squares.sqrt() + 1e-6)).clamp_max(1.0)
+    return [by_rows(rows_of(g)[0], g._values() * scale, g.shape) if g.is_sparse else g.mul_(scale) for g in grads]
 
 
 def _check_roles(parameters: Mapping[str, tuple[nn.Parameter, str]]) -> None:

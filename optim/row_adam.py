@@ -20,6 +20,7 @@ class RowAdam(Optimizer):
     """
 
     takes_sparse = True
+    compiles = False  # every new number of rows would compile again
 
     def __init__(self, params: ParamsT, lr: float = 0.1, *, beta2: float = 0.8, eps: float = 1e-10) -> None:
         super().__init__(params, {"lr": lr, "beta2": beta2, "eps": eps})
@@ -30,13 +31,19 @@ class RowAdam(Optimizer):
     def update(self, group: Group, params: list[Tensor]) -> None:
         for param in params:
             variance = self.state_of(param, group)["variance"]
-            ids, values = rows_of(param.grad)
-            values = values.to(variance.dtype)
-            ids, sums, norms = sum_by_sorting(ids, values) if param.is_cpu else sum_in_place(ids, values, len(param))
-            moment = variance.index_select(0, ids).lerp_(norms.square_().div_(param.shape[1]), 1 - group["beta2"])
-            variance.scatter_(0, ids, moment)
-            scale = -float(group["lr"]) / moment.sqrt_().add_(max(group["eps"], 1e-30))
-            param.index_add_(0, ids, sums.mul_(scale[:, None]).to(param.dtype))
+            self.accelerate(_move)(group, param, variance, *rows_of(param.grad), *self.scalars(param, group["lr"]))
+
+
+def _move(group: Group, table: Tensor, variance: Tensor, ids: Tensor, values: Tensor, lr: Tensor) -> None:
+    ids, sums, norms = sum_by_row(ids, values.to(variance.dtype), len(table))
+    moment = variance.index_select(0, ids).lerp_(norms.square_().div_(table.shape[1]), 1 - group["beta2"])
+    variance.scatter_(0, ids, moment)
+    scale = -lr / moment.sqrt_().add_(max(group["eps"], 1e-30))
+    table.index_add_(0, ids, sums.mul_(scale[:, None]).to(table.dtype))
+
+
+def sum_by_row(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    return sum_by_sorting(ids, values) if ids.is_cpu else sum_in_place(ids, values, rows)
 
 
 def sum_by_sorting(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -53,6 +60,11 @@ def sum_in_place(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor
     collector = slots.index_select(0, ids)
     sums = torch.zeros_like(values).index_add_(0, collector, values)
     return ids, sums, torch.linalg.vector_norm(sums, dim=1).index_select(0, collector)
+
+
+def by_rows(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """A sparse gradient, on the memory of `ids` and `values`. Checking them would wait for the device."""
+    return torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False)
 
 
 def rows_of(grad: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -58,20 +58,23 @@ class Shampoo(FactoredOptimizer):
         return {"step": 0, **moments, **self.factor_state(param, group, "root")}
 
     def update_stack(self, group: Group, stack: Stack) -> None:
-        step, grad = stack.count_step(), stack.gradients()
-        lr, (beta1, beta2), dtype = float(group["lr"]), group["betas"], group["dtype"] or stack.dtype
-        self.accumulate(group, stack, grad.to(dtype))
+        step, grad = stack.count_step(), self.accelerate(self.accumulate)(group, stack, stack.grads)
         for state in self.due(group, stack, step) if step > 1 else [stack.state]:
             self._refresh(group, state)
+        scalars = self.scalars(grad, group["lr"], *(1 - beta**step for beta in group["betas"]))
+        self.accelerate(self._move)(group, stack, grad, *scalars)
 
+    def _move(self, group: Group, stack: Stack, grad: Tensor, lr: Tensor, bias1: Tensor, bias2: Tensor) -> None:
+        (beta1, beta2), dtype = group["betas"], group["dtype"] or stack.dtype
         momentum = stack.state["momentum"].lerp_(grad, 1 - beta1)
         variance = stack.state["variance"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        adam = momentum / (variance / (1 - beta2**step)).sqrt_().add_(max(group["eps"], 1e-30))
+        adam = momentum / (variance / bias2).sqrt_().add_(max(group["eps"], 1e-30))
         roots = {side: root.to(dtype) for side, root in by_side(stack.state, "root").items()}
         direction = sandwich(momentum.to(dtype), roots).to(stack.dtype)
         wanted, size = (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) for x in (adam, direction))
-        stack.decay(lr * group["weight_decay"])
-        stack.descend(direction * (wanted / size.clamp_min_(1e-20)), lr / (1 - beta1**step))
+        if group["weight_decay"]:
+            stack.decay(lr * group["weight_decay"])
+        stack.descend(direction * (wanted / size.clamp_min_(1e-20)), lr / bias1)
 
     def _refresh(self, group: Group, state: dict[str, Tensor]) -> None:
         """Grafting sets the size of the step, so each root is kept only up to a scale."""

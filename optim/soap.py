@@ -74,15 +74,19 @@ class SOAP(FactoredOptimizer):
 
     def update_stack(self, group: Group, stack: Stack) -> None:
         step = stack.count_step() - 1
-        grad = stack.gradients().to(group["dtype"] or stack.dtype)
         if step:
-            self._descend(group, stack, grad, step)
-        self.accumulate(group, stack, grad)
+            correction = (1 - group["betas"][1] ** step) ** 0.5 / (1 - group["betas"][0] ** step)
+            self.accelerate(self._move)(
+                group, stack, stack.grads, *self.scalars(stack.params[0], group["lr"], correction)
+            )
+        else:
+            self.accumulate(group, stack, stack.grads)
         for state in self.due(group, stack, step) if step else [stack.state]:
             self._refresh(state, group["refresh"] if step else "eigh")
 
-    def _descend(self, group: Group, stack: Stack, grad: Tensor, step: int) -> None:
-        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+    def _move(self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, correction: Tensor) -> None:
+        beta1, beta2 = group["betas"]
+        grad = self.accumulate(group, stack, grads).to(group["dtype"] or stack.dtype)
         bases = {side: basis.to(grad.dtype) for side, basis in by_side(stack.state, "basis").items()}
         rotated = sandwich(grad, bases, transpose=True).to(stack.dtype)
         direction = stack.state["momentum"].lerp_(rotated, 1 - beta1)
@@ -94,8 +98,9 @@ class SOAP(FactoredOptimizer):
         if muon:
             stack.descend(orthogonalize(update.to(stack.dtype), dtype=grad.dtype), lr, spectral=True)
         else:
-            stack.descend(update, lr * (1 - beta2**step) ** 0.5 / (1 - beta1**step))
-        stack.decay(lr * group["weight_decay"])
+            stack.descend(update, lr * correction)
+        if group["weight_decay"]:
+            stack.decay(lr * group["weight_decay"])
 
     def _refresh(self, state: dict[str, Tensor], method: str) -> None:
         """New bases. The first moment is carried into them, and the second follows the order of their columns."""

@@ -1,13 +1,12 @@
 """Softmax Muon: Muon for the unembedding, with the step measured by the KL divergence between predictions."""
 
-import math
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .base import Group, Optimizer, State, zeros
+from .collectives import Collectives
 from .limits import OptimError
 from .newton_schulz import inverse_root
 from .products import gram, product
@@ -30,7 +29,7 @@ class SoftmaxMuon(Optimizer):
     With `process_group`, each rank holds the rows from its `first_row` on, and `observe` and `step` are collective.
     """
 
-    process_group: dist.ProcessGroup | None = None
+    collectives = Collectives()
     first_row = 0
 
     def __init__(
@@ -63,7 +62,7 @@ class SoftmaxMuon(Optimizer):
             "dtype": dtype,
         }
         super().__init__(params, defaults)
-        self.process_group, self.first_row = process_group, first_row
+        self.collectives, self.first_row = Collectives(process_group), first_row
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         return {"vocabulary": 0, "momentum": zeros(param, *param.shape), "probabilities": zeros(param, len(param))}
@@ -76,14 +75,14 @@ class SoftmaxMuon(Optimizer):
         """
         for group in self.param_groups:
             for param in group["params"]:
-                too_long = self.process_group is None and probabilities.numel() > len(param)
+                too_long = self.collectives.size == 1 and probabilities.numel() > len(param)
                 if probabilities.ndim != 1 or not len(probabilities) or too_long:
                     raise OptimError(
                         f"observe takes a vector of 1 to {len(param)} probabilities, one for each token, "
                         f"not a tensor of shape {tuple(probabilities.shape)}"
                     )
                 state = self.state_of(param, group)
-                seen = self._summed(probabilities.to(state["probabilities"], copy=True))
+                seen = self.collectives.sum(probabilities.to(state["probabilities"], copy=True))
                 total = seen.sum()
                 weight = total.sign() * (1 - group["probability_beta"])  # all zeros say nothing
                 mine = seen[self.first_row :][: len(param)] / total.clamp_min(1e-30)
@@ -98,42 +97,55 @@ class SoftmaxMuon(Optimizer):
             self._update(group, param, state)
 
     def _update(self, group: Group, param: Tensor, state: State) -> None:
+        """Four pieces of arithmetic, with a sum over the ranks between each and the next."""
         assert param.grad is not None
-        n, width, lr = state["vocabulary"], param.shape[1], float(group["lr"])
-        real = slice(max(0, n - self.first_row))
-        weight, momentum = param.detach()[real], state["momentum"][real]
-        grad = param.grad[real].to(momentum.dtype)
-        momentum.lerp_(grad, 1 - group["momentum"])
-        y = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
-        q = state["probabilities"][real].pow(group["power"])
-        column_sums, mass = self._summed(torch.cat([y.sum(0), q.sum()[None]])).split([width, 1])
+        n, fast, summed = state["vocabulary"], self.accelerate, self.collectives.sum
+        whole = param.detach(), param.grad, state["momentum"], state["probabilities"]
+        weight, *tensors = (tensor[: max(0, n - self.first_row)] for tensor in whole)
+        y, q, sums = fast(_look_ahead)(group, *tensors)
+        y, scale, k = fast(_whiten)(group, n, y, q, summed(sums))
+        shift = fast(_descend)(group, weight, y, scale, summed(k), *self.scalars(param, group["lr"]))
+        weight.add_(summed(shift) / n)
 
-        p = q * ((1 - group["mix"]) / mass.clamp_min(1e-30)) + group["mix"] / n
-        scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
-        y.sub_(column_sums / n).mul_(scale)  # Y = diag(P)^(−½) C X, so that K = YᵀY
-        # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
-        # It is never rounded to half precision, which would bury its small eigenvalues.
-        slabs, rounded = math.gcd(len(y), 2 if y.is_cpu else 8), y.to(group["dtype"] or y.dtype)
-        k = gram(rounded.reshape(slabs, len(y) // slabs, width), 1, y.dtype)
-        root = _damped_inverse_root(self._summed(k.sum(0, keepdim=True)), group["damping"], group["iterations"])
-        operand = rounded if group["damping"] >= ROUNDED_ROOT_FROM else y
-        y = product(operand[None], root.to(operand.dtype))[0].to(y.dtype)  # D = C diag(P)^(−½) Y K^(−½)
-        scale *= lr / width**0.5
-        if group["weight_decay"]:
-            weight.mul_(1 - lr * group["weight_decay"])
-        weight.addcmul_(y, scale, value=-1).add_(self._summed(scale.T @ y) / n)
 
-    def _summed(self, tensor: Tensor) -> Tensor:
-        if self.process_group is not None:
-            dist.all_reduce(tensor, group=self.process_group)
-        return tensor
+def _look_ahead(group: Group, grad: Tensor, momentum: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """X, Q before it is normalized, and the sums of their columns."""
+    grad = grad.to(momentum.dtype)
+    momentum.lerp_(grad, 1 - group["momentum"])
+    x = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
+    q = probabilities.pow(group["power"])
+    return x, q, torch.cat([x.sum(0), q.sum()[None]])
+
+
+def _whiten(group: Group, n: int, x: Tensor, q: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Y = diag(P)^(−½) C X, that diagonal, and K = YᵀY."""
+    p = q * ((1 - group["mix"]) / sums[-1:].clamp_min(1e-30)) + group["mix"] / n
+    scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
+    y = x.sub_(sums[:-1] / n).mul_(scale)
+    # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
+    # It is never rounded to half precision, which would bury its small eigenvalues.
+    slabs = next(count for count in ((2, 1) if y.is_cpu else (8, 4, 2, 1)) if len(y) % count == 0)
+    rounded = y.to(group["dtype"] or y.dtype)
+    k = gram(rounded.reshape(slabs, len(y) // slabs, y.size(1)), 1, y.dtype).sum(0, keepdim=True)
+    return rounded if group["damping"] >= ROUNDED_ROOT_FROM else y, scale, k
+
+
+def _descend(group: Group, weight: Tensor, y: Tensor, scale: Tensor, k: Tensor, lr: Tensor) -> Tensor:
+    """Steps along diag(P)^(−½) Y K^(−½). Returns the step's column sums, of which C would have taken the mean away."""
+    root = _damped_inverse_root(k, group["damping"], group["iterations"])
+    y = product(y[None], root.to(y.dtype))[0].to(k.dtype)
+    scale = scale * (lr / weight.size(1) ** 0.5)
+    if group["weight_decay"]:
+        weight.mul_(1 - lr * group["weight_decay"])
+    weight.addcmul_(y, scale, value=-1)
+    return scale.T @ y
 
 
 def _damped_inverse_root(k: Tensor, damping: float, iterations: int) -> Tensor:
-    diagonal = k.diagonal(dim1=1, dim2=2)
-    mean = diagonal.mean().clamp_min_(1e-30)
-    k /= mean
+    eye = torch.eye(k.size(1), dtype=k.dtype, device=k.device)
+    mean = ((k * eye).sum() / len(eye)).clamp_min_(1e-30)
+    k = k / mean
     # Rounding leaves a singular K with slightly negative eigenvalues, on which the iteration would diverge.
-    diagonal += (16 * torch.finfo(k.dtype).eps * k.norm()).clamp_min_(max(damping, 1e-30))
+    k.addcmul_(eye, (16 * torch.finfo(k.dtype).eps * k.norm()).clamp_min_(max(damping, 1e-30)))
     # On CUDA a program may have switched fp32 products to TF32, which is too coarse for this.
     return inverse_root(k.double() if k.is_cuda else k, iterations).to(k.dtype).mul_(mean.rsqrt_())

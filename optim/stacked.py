@@ -33,14 +33,15 @@ class Stack:
         self.state: dict[str, Tensor] = {}
         for key in states[0].keys() - {"step"}:
             tensors = [state[key] for state in states]
-            self.state[key] = self._join(tensors)
+            self.state[key] = self.join(tensors)
             for state, view in zip(states, self.split(self.state[key], tensors), strict=True):
                 state[key] = view
 
-    def _join(self, tensors: list[Tensor]) -> Tensor:
+    def join(self, tensors: list[Tensor]) -> Tensor:
+        """[matrices, rows, columns]. A stack of one parameter gives a view of its tensor."""
         parts = [tensor.reshape(-1, *matrix_shape(tensor)) for tensor in tensors]
         parts = [part.mT if flip else part for part, flip in zip(parts, self.flips, strict=True)]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(self.dtype)
 
     def split(self, stacked: Tensor, like: list[Tensor] | None = None) -> list[Tensor]:
         """One view for each parameter, of its shape or of that of its entry in `like`."""
@@ -53,18 +54,22 @@ class Stack:
             state["step"] += 1
         return self.states[0]["step"]
 
+    @property
+    def grads(self) -> list[Tensor]:
+        return [param.grad for param in self.params if param.grad is not None]
+
     def gradients(self) -> Tensor:
-        """[matrices, rows, columns]. Read only: a stack of one parameter gives its gradient itself."""
-        return self._join([param.grad for param in self.params if param.grad is not None]).to(self.dtype)
+        """Read only."""
+        return self.join(self.grads)
 
-    def decay(self, amount: float) -> None:
-        if amount:
-            torch._foreach_mul_(self.params, 1 - amount)
+    def decay(self, amount: Tensor | float) -> None:
+        torch._foreach_mul_(self.params, 1 - amount)
 
-    def descend(self, update: Tensor, lr: float, *, spectral: bool = False) -> None:
+    def descend(self, update: Tensor, lr: Tensor | float, *, spectral: bool = False) -> None:
         """`spectral` enlarges a tall matrix's step, so that its outputs move as far as a square one's."""
         for param, part in zip(self.params, self.split(update.to(self.dtype)), strict=True):
-            param.add_(part, alpha=-lr * max(1.0, param.shape[-2] / param.shape[-1]) ** 0.5 if spectral else -lr)
+            gain = max(1.0, param.shape[-2] / param.shape[-1]) ** 0.5 if spectral else 1.0
+            param.addcmul_(part, torch.as_tensor(lr, dtype=self.dtype), value=-gain)
 
 
 class StackedOptimizer(Optimizer):

@@ -59,6 +59,7 @@ def symmetric_kernel(  # type: ignore[no-untyped-def]
         tl.store(out + first + columns * size + rows, result, inside)
 
 
+@torch.library.custom_op("gpt_speedrun::symmetric_product", mutates_args=())
 def triton_symmetric_product(
     left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
 ) -> Tensor:
@@ -69,3 +70,8 @@ def triton_symmetric_product(
     with torch.cuda.device_of(left):
         symmetric_kernel[grid](left, right, add, out, size, *left.stride(), *right.stride(), alpha, beta, inner, **TILE)
     return out
+
+
+@triton_symmetric_product.register_fake
+def _(left: Tensor, right: Tensor, add: Tensor | None, alpha: float, beta: float, dtype: torch.dtype) -> Tensor:
+    return left.new_empty(*left.shape[:2], left.size(1), dtype=dtype)

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from running import summary, train
+from running import curve, summary, train
+from stand_ins import trials_in
 
 from gpt_speedrun import train_gpt
 from gpt_speedrun.configs.schema import load
+from gpt_speedrun.harness import trials
 from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.kernels import choice
 
@@ -29,11 +31,12 @@ def small(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["fineweb", "baselines/track3", "gpu_track", "baselines/nanogpt"])
-def test_no_kernel_is_replaced_by_its_twin(recipe):
-    config = load([recipe]).model
-    head = torch.empty(50304, config.width, device=DEVICE)
-    _, lines = choice.choose(config, head, torch.bfloat16, flex=config.document_mask)
-    assert len(lines) == 1 and lines[0].startswith("checked on this device and in use: the loss kernel"), lines
+def test_every_fast_path_runs_and_agrees_with_the_plain_one(recipe, tmp_path):
+    config, held = load([recipe, "model.layers=3", "model.ngram_rows=64"]), trials_in(tmp_path, DEVICE)
+    with torch.device(DEVICE):
+        model = GPT(config.model, 50257, config.train.seq_len, torch.bfloat16)
+    model.accelerate(True, config.train.windows, choose=held.choose)
+    assert [line for line in held.notices if "it takes" not in line] == []
 
 
 @pytest.mark.parametrize("name", choice.TRITON_MODULES)
@@ -57,12 +60,12 @@ def test_the_last_rows_past_two_to_the_31(name):
         assert (a[-4:] - b).abs().max() <= 0.02 * b.abs().max()
 
 
-def test_the_fast_model_matches_plain_fp32_and_is_causal(small):
+def test_the_fast_model_matches_plain_fp32_and_is_causal(small, tmp_path):
     config, ids = replace(load(small).model, zero_init=False), torch.randint(1023, (2, 513), device=DEVICE)
     ids[0, 200] = 1023
     with torch.device(DEVICE):
         plain, fast = GPT(config, 1024, 512), GPT(config, 1024, 512, torch.bfloat16)
-    fast.accelerate(compile=True)
+    fast.accelerate(True, [300], 2, True, trials_in(tmp_path, DEVICE).choose)
     losses = []
     for model in (plain, fast):
         model.initialise(0)
@@ -90,6 +93,16 @@ def test_after_the_warm_up_a_step_neither_compiles_nor_waits(small, changes):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     assert losses[-1] < 0.5 * losses[0]
+
+
+@pytest.mark.parametrize("changes", [["model.ngrams=3"], ["optim.hidden.use=soap", "model.fp8=true"]])
+def test_cuda_graphs_train_as_plain_launches_do(small, changes, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPEEDRUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(trials, "nanoseconds", lambda run, _: int(getattr(run, "args", ()) != (True,)))  # graphs win
+    for graphs in ("false", "true"):
+        assert train(tmp_path / graphs, *small, *changes, f"train.graphs={graphs}", "train.log_every=1") == 0
+    assert summary(tmp_path / "true")["engine"]["graphs"] == "on", (tmp_path / "true/log.txt").read_text()[-2000:]
+    assert curve(tmp_path / "true") == pytest.approx(curve(tmp_path / "false"), abs=0.05)
 
 
 @pytest.mark.parametrize("log_every", [1, 10])

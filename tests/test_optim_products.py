@@ -1,13 +1,17 @@
 """Every route of the matrix products against float64, and what happens when the Triton kernel is wrong."""
 
 import sys
+from functools import partial
 from itertools import product as combinations
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from gpt_speedrun.optim import products
+from gpt_speedrun.harness.ranks import Ranks
+from gpt_speedrun.harness.trials import Trials
+from gpt_speedrun.optim import Router, products
+from gpt_speedrun.optim.config import OptimConfig
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -58,18 +62,21 @@ def test_the_twin(dtype, detours):
     check_symmetric(products.torch_symmetric_product, [(2, 1, 1), (1, 16, 9), (2, 29, 40), (1, 127, 129)], dtype)
 
 
-@pytest.mark.parametrize(("kernel", "reason"), [(lambda *_: 1 / 0, "ZeroDivisionError"), (None, "disagrees")])
-def test_a_kernel_that_fails_its_check_gives_way_to_the_twin_with_a_notice(kernel, reason, monkeypatch, request):
-    from gpt_speedrun.optim import Router, router
-    from gpt_speedrun.optim.config import OptimConfig
-
-    wrong = SimpleNamespace(triton_symmetric_product=kernel or (lambda *a: products.torch_symmetric_product(*a).triu()))
-    monkeypatch.setitem(sys.modules, "gpt_speedrun.optim.symmetric_kernel", wrong)
-    for module in products, router:
-        monkeypatch.setattr(module, "uses_kernel", lambda *_: True)
-    request.addfinalizer(products.kernel_fault.cache_clear)
-    x = normal(1, 9, 5).bfloat16()
-    assert_near(products.gram(x, 0), x.double() @ x.double().mT, 2e-2)
-    (notice,) = Router({"w": (torch.nn.Parameter(x.float()), "hidden")}, OptimConfig(), dtype=x.dtype).notices()
-    assert "twin" in notice
-    assert reason in notice
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (lambda *_: 1 / 0, "ZeroDivisionError"),
+        (lambda *operands: products.torch_symmetric_product(*operands).triu(), "disagrees"),
+        (lambda *operands: products.torch_symmetric_product(*operands), None),
+    ],
+)
+def test_the_kernel_is_taken_up_only_if_it_passes_its_trial(kernel, reason, monkeypatch, tmp_path):
+    module = SimpleNamespace(triton_symmetric_product=kernel)
+    monkeypatch.setitem(sys.modules, "gpt_speedrun.optim.symmetric_kernel", module)
+    monkeypatch.setattr(products, "_on_gpu", None)
+    trials = Trials(Ranks(0, 1, torch.device("cpu")), tmp_path, "")
+    router = Router({"w": (torch.nn.Parameter(normal(9, 5)), "hidden")}, OptimConfig(), dtype=torch.bfloat16)
+    router.accelerate(False, lambda function: function, partial(trials.choose, timed=False))
+    assert products._on_gpu is (products.torch_symmetric_product if reason else kernel)
+    assert trials.engine == {"symmetric_product": "torch" if reason else "triton"}
+    assert [reason in notice for notice in trials.notices] == ([True] if reason else [])

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from gpt_speedrun.optim import Router, RowAdam, sharding
+from gpt_speedrun.optim import Router, RowAdam
+from gpt_speedrun.optim.collectives import Collectives
 from gpt_speedrun.optim.config import OptimConfig, OptimError, ScheduleConfig
 from gpt_speedrun.optim.schedule import lr_factor, momentum_at
 from gpt_speedrun.optim.sharding import balance
@@ -57,12 +59,12 @@ class Job:
             for name, shape, role in shapes
         }
         self.config = configured(CASES[case])
-        self.router = Router(self.roles, self.config, group=group)
+        self.router = Router(self.roles, self.config, collectives=Collectives(group))
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
     def backward(self, step, micro):
         generator = torch.Generator().manual_seed(10 * step + micro)
-        self.router.observe(torch.randint(9, (VOCABULARY,), generator=generator))
+        seen = torch.randint(9, (VOCABULARY,), generator=generator)
         for name, (param, role) in self.roles.items():
             if name == "matrix1" and (step == 3 or (step, micro) == (2, 1)):
                 continue  # no gradient on one rank, and then on any
@@ -75,13 +77,17 @@ class Job:
             else:
                 grad = torch.randint(-64, 64, param.shape, generator=generator).to(param.dtype) / 64
             param.grad = grad if param.grad is None else param.grad + grad
+        return seen
 
     def run(self, steps):
         for step in steps:
-            for micro in range(self.rank, 3, self.size):  # a fourth or fifth rank has no work
-                self.backward(step, micro)
+            micros = range(self.rank, 3, self.size)  # a fourth or fifth rank has no work
+            self.router.observe(sum((self.backward(step, micro) for micro in micros), torch.zeros(VOCABULARY)))
+            sparse = {name: p.grad for name, (p, role) in self.roles.items() if role in self.config.sparse_roles()}
+            self.router.fetch({name: torch.arange(0) if g is None else g._indices() for name, g in sparse.items()})
             self.router.step(step, STEPS)
-        return {name: param.detach().clone() for name, (param, _) in self.roles.items()}
+        with self.router.whole_weights():
+            return {name: param.detach().clone() for name, (param, _) in self.roles.items()}
 
     def load(self, weights, state):
         for name, (param, _) in self.roles.items():
@@ -102,7 +108,6 @@ def halfway(case):
 def rank_main(rank, folder):
     """Everything that the tests below ask of worlds of 1, 2, 3 and 5 ranks, in one launch."""
     torch.set_num_threads(1)
-    sharding.BUNDLED = 100  # some matrices travel alone, and each table does on few ranks
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 5, rank)
     results = {}
     for members in [4], [3, 4], [1, 2, 4], [0, 1, 2, 3, 4]:
@@ -169,6 +174,20 @@ def test_any_number_of_ranks_acts_as_one(tmp_path):
                 (notice,), later = results[size, "notices"]
                 assert notice.startswith("soap on hidden: 9 failed refreshes")
                 assert later == []
+
+
+@pytest.mark.parametrize("case", ["muon", "soap", "shampoo"])
+def test_compiled_steps_are_whole_graphs_that_no_schedule_compiles_again(case, monkeypatch):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True, backend=backend))
+    torch.compiler.reset()
+    job = Job(case, matrices=[(3, 8, 8), (128, 32)])
+    job.router.accelerate(True, lambda function: function)
+    job.run(range(2))
+    compiled = len(graphs)
+    torch.testing.assert_close(job.run(range(2, STEPS)), Job(case, matrices=[(3, 8, 8), (128, 32)]).run(range(STEPS)))
+    assert len(graphs) == compiled >= 3
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,10 +1,13 @@
-"""Measure a part of the project, beside its peers."""
+"""Measure a part of the project, beside its peers. Needs a checkout."""
 
 from collections.abc import Sequence
 
 from gpt_speedrun.harness.commands import dispatch
-from gpt_speedrun.scripts import benchmarks
+from gpt_speedrun.scripts._checkout import require_checkout
 
 
 def run(argv: Sequence[str]) -> None:
-    dispatch(benchmarks, "speedrun bench", __doc__, argv)
+    require_checkout("bench")
+    from gpt_speedrun import bench
+
+    dispatch(bench, "speedrun bench", __doc__, argv)

@@ -10,11 +10,11 @@ from forking import Run
 from running import ROOT, speedrun
 
 from gpt_speedrun import scripts
+from gpt_speedrun.bench import kernels, optim
 from gpt_speedrun.harness.analysis import runner
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.scripts import check_gpu
-from gpt_speedrun.scripts.benchmarks import kernels, optim
 
 TINY = [
     *("data.vocab_size=257", "data.val_tokens=64", "train.seq_len=16", "train.batch_tokens=384", "train.steps=3"),

@@ -13,6 +13,7 @@ CUDA = torch.cuda.is_available()
 if not CUDA and os.environ.get("TRITON_INTERPRET") != "1":
     pytest.skip("needs a GPU or Triton's interpreter", allow_module_level=True)
 
+from gpt_speedrun.bench import kernels as benchmark  # noqa: E402
 from gpt_speedrun.model.config import ModelConfig  # noqa: E402
 from gpt_speedrun.model.gpt import GPT  # noqa: E402
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
@@ -20,7 +21,6 @@ from gpt_speedrun.model.kernels.choice import Kernels  # noqa: E402
 from gpt_speedrun.model.loss import head_loss  # noqa: E402
 from gpt_speedrun.optim.products import kernel_fault  # noqa: E402
 from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product  # noqa: E402
-from gpt_speedrun.scripts.benchmarks import kernels as benchmark  # noqa: E402
 
 DEVICE = "cuda" if CUDA else "cpu"
 # The interpreter's bf16 products are wrong, so fp16 stands in there for the half-precision tiles.

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
+from gpt_speedrun.bench._process import SPEEDRUN, measure
 from gpt_speedrun.configs.schema import DEFAULT_RECIPE, load
 from gpt_speedrun.harness.config_files import settings, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.run_folder import CONFIG, FORMAT, METRICS, SUMMARY
 from gpt_speedrun.harness.summary import outcome
-from gpt_speedrun.scripts.benchmarks._process import SPEEDRUN, measure
 
 STEPS, SHORT = 500, 12
 # What one would write in place of `compare`: each config's mean time, tested against the first's.

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gpt_speedrun.bench._process import PEER_ENVIRONMENT, SPEEDRUN, Cost, measure
 from gpt_speedrun.data import DataConfig, prepare
 from gpt_speedrun.data.shards import MANIFEST, open_shard, shard_paths, write_shards
 from gpt_speedrun.harness.run_folder import read_summary
 from gpt_speedrun.scripts._racing import at_least
-from gpt_speedrun.scripts.benchmarks._process import PEER_ENVIRONMENT, SPEEDRUN, Cost, measure
 
 LAYERS, VAL_TOKENS, SAMPLED_TOKENS = 2, 8192, 200
 PROMPT = "def main(arguments):\n"

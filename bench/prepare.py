@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
+from gpt_speedrun.bench._process import SPEEDRUN, measure
 from gpt_speedrun.data import DataConfig, DataError, Tokenizer
 from gpt_speedrun.data.bulk import SEPARATOR, usable_cores
 from gpt_speedrun.data.sources import find_text
-from gpt_speedrun.scripts.benchmarks._process import SPEEDRUN, measure
 
 
 def arguments(parser: ArgumentParser) -> None:

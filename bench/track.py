@@ -16,12 +16,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from gpt_speedrun.bench._process import PEER_ENVIRONMENT
 from gpt_speedrun.configs.schema import load
 from gpt_speedrun.data import DataConfig, prepare
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
 from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching
-from gpt_speedrun.scripts.benchmarks._process import PEER_ENVIRONMENT
 
 VOCAB_SIZE = 8192
 

@@ -14,6 +14,6 @@ def arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if not args.records.is_dir():
         raise UsageError(f"{args.records} is not a folder; run this in a checkout, or name your own studies' folder")
-    from gpt_speedrun.scripts.benchmarks._findings import draw_all
+    from gpt_speedrun.bench._findings import draw_all
 
     draw_all(args.records, args.out)

@@ -1,1 +1,0 @@
-"""The benchmarks of `speedrun bench`, one a file."""

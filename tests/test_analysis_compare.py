@@ -58,6 +58,29 @@ def test_runs_are_grouped_by_all_but_their_seed(tmp_path, ask):
     assert "Nothing reached 2" in ask(slow, fast, "--target", "2")
 
 
+def test_only_what_differs_in_the_engines_is_shown(tmp_path, ask):
+    usual = {"compile": "blocks", "attention": "cudnn"}
+    a = write_group(tmp_path / "a", {"lr": 1}, engine=usual)
+    b = write_group(tmp_path / "b", {"lr": 2}, engine=usual | {"attention": "cudnn, then flash", "graphs": "off"})
+    old = write_group(tmp_path / "old", {"lr": 3})
+    groups = ask(a, b, old, "--json")["groups"]
+    assert [g["engine"] for g in groups] == [{"attention": {"cudnn": 3}}, {"attention": {"cudnn, then flash": 3}}, {}]
+    lines = "What ran differently\n  a: attention=cudnn\n  b: attention=cudnn, then flash\n  old: not recorded\n"
+    assert lines in ask(a, b, old) and "mix" not in ask(a, b, old)
+    assert "What ran differently" not in ask(a, old, write_group(tmp_path / "odd", {"lr": 4}, engine="fast"))
+
+
+def test_runs_of_one_config_stay_one_group_and_show_their_engines(tmp_path, ask):
+    write_group(tmp_path / "a", seeds=[0, 1], engine={"mlp": "triton"})
+    write_group(tmp_path / "a", seeds=[2], engine={"mlp": "torch"})
+    write_group(tmp_path / "a", seeds=[3])
+    (group,) = ask(tmp_path, "--json")["groups"]
+    assert (group["name"], group["differences"]) == ("a", {})
+    assert [run["engine"].get("mlp") for run in group["runs"]] == ["triton", "triton", "torch", None]
+    text = ask(tmp_path)
+    assert "a: mlp=triton (2 of 4 runs) or torch (1 of 4 runs)" in text and "differ in their engine (mlp)" in text
+
+
 def test_a_loss_that_rose_is_not_told_to_take_more_steps(tmp_path, ask):
     points = [Point(0, 0.0, 9.0), Point(10, 1.0, 4.0), Point(20, 2.0, 5.0)]
     folder = write_run(tmp_path, points)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..summary import RISE
-from .groups import Axis, BySeed, Group, differences
+from .groups import Axis, BySeed, Group, differences, engine_differences
 from .runs import FINEWEB, Run
 from .stats import Estimate, difference, estimate
 
@@ -31,14 +31,15 @@ def compare(
 
     If these runs could have been set aside for new ones, the level is shared among so many `tries`.
     """
-    notes = _notes(groups)
+    notes, engine_keys = _notes(groups), engine_differences(groups)
     if target is None:
         targets = list(dict.fromkeys(run.target for group in groups for run in group.runs if run.target))
         target = targets[0] if targets else None
         if len(targets) > 1:
             notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
     rows: list[dict[str, Any]] = [
-        _figures(group, target, alpha / tries) | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
+        _figures(group, target, alpha / tries, engine_keys)
+        | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
         for group, own in zip(groups, differences(groups), strict=True)
     ]
     ranked = [(group, row) for group, row in zip(groups, rows, strict=True) if not row["not_ranked"]]
@@ -62,6 +63,11 @@ def _notes(groups: Sequence[Group]) -> list[str]:
         for group in groups
         if len({run.seed for run in group.runs}) < len(group.runs)
     ]
+    notes += [
+        f"The runs of {group.name} differ in their engine ({', '.join(keys)}); its figures mix them."
+        for group in groups
+        if (keys := engine_differences([group]))
+    ]
     unnamed = [group.name for group in groups if not all(run.hardware for run in group.runs)]
     if unnamed and len(groups) > 1:
         notes.append(f"No hardware is recorded for {', '.join(unnamed)}; the times compare only if it was the same.")
@@ -79,7 +85,7 @@ def _obstacle(group: Group, first: Group) -> str | None:
     return f"{group.diverged} of its {len(group.runs)} runs diverged" if group.diverged else None
 
 
-def _figures(group: Group, target: float | None, alpha: float) -> dict[str, Any]:
+def _figures(group: Group, target: float | None, alpha: float, engine_keys: Sequence[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"name": group.name, "count": len(group.runs), "diverged": group.diverged}
     row["met"] = None if target is None else sum(run.loss <= target for run in group.runs)
     row |= dict.fromkeys(("steps", "train_seconds", "val_loss", "p_under_target", "track_3"))
@@ -95,10 +101,13 @@ def _figures(group: Group, target: float | None, alpha: float) -> dict[str, Any]
             row["seconds_to_target"] = _time(group, target, "seconds", alpha)
             row["track_3"] = _track_3(group, target) if group.runs[0].validation == FINEWEB else None
     row |= {"validation": group.runs[0].validation, "hardware": group.runs[0].hardware}
-    return row | {"runs": [_run_figures(run, target) for run in group.runs]}
+    return row | {
+        "engine": group.engine(engine_keys),
+        "runs": [_run_figures(run, target, engine_keys) for run in group.runs],
+    }
 
 
-def _run_figures(run: Run, target: float | None) -> dict[str, Any]:
+def _run_figures(run: Run, target: float | None, engine_keys: Sequence[str]) -> dict[str, Any]:
     first = None if target is None else run.first_under(target)
     return {
         "path": str(run.path),
@@ -106,6 +115,7 @@ def _run_figures(run: Run, target: float | None) -> dict[str, Any]:
         "val_loss": None if run.diverged else run.loss,
         "steps_to_target": first and first.steps,
         "seconds_to_target": first and first.seconds,
+        "engine": {key: run.engine[key] for key in engine_keys if key in run.engine},
     }
 
 

@@ -37,6 +37,11 @@ class Group:
             values[run.seed].append(figure(run))
         return {seed: fmean(repeats) for seed, repeats in values.items()}
 
+    def engine(self, keys: Sequence[str]) -> dict[str, Counter[str]]:
+        """For those of `keys` that its runs recorded, how many runs had each value."""
+        counts = {key: Counter(run.engine[key] for run in self.runs if key in run.engine) for key in keys}
+        return {key: values for key, values in counts.items() if values}
+
     def loss(self) -> Estimate:
         """The final validation loss. It is infinite, and tests nothing, if any run diverged."""
         if self.diverged:
@@ -86,6 +91,12 @@ def differences(groups: Sequence[Group]) -> list[dict[str, Any]]:
     keys = relevant(dict.fromkeys(key for settings in own for key in settings))
     differing = [key for key in keys if any(settings.get(key) != own[0].get(key) for settings in own)]
     return [{} if g.runs[0].peer else {key: g.runs[0].settings.get(key) for key in differing} for g in groups]
+
+
+def engine_differences(groups: Sequence[Group]) -> list[str]:
+    """The keys of `engine` on which two runs disagree. What a run did not record is unknown, and no difference."""
+    choices = dict.fromkeys(choice for group in groups for run in group.runs for choice in run.engine.items())
+    return [key for key, values in Counter(key for key, _ in choices).items() if values > 1]
 
 
 def as_typed(settings: Mapping[str, Any]) -> str:

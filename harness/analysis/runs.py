@@ -56,6 +56,7 @@ class Run:
     hardware: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; and, in brackets, what else shaped the run
     peer: bool = False
+    engine: dict[str, str] = field(default_factory=dict)  # what really ran, as far as the run recorded it
 
     @property
     def loss(self) -> float:
@@ -130,7 +131,12 @@ def read_folder(folder: Path) -> Run:
     settings |= {"(code)": summary.get("code_fingerprint"), "(training data)": summary.get("train_fingerprint")}
     validation = FINEWEB if FINEWEB_SETTINGS.items() <= settings.items() else summary.get("val_fingerprint")
     seed, target = settings.pop("seed", 0), summary.get("target_loss")
-    return Run(folder, curve, diverged, seed, target, validation, _hardware(summary), settings)
+    return Run(folder, curve, diverged, seed, target, validation, _hardware(summary), settings, engine=_engine(summary))
+
+
+def _engine(summary: dict[str, Any]) -> dict[str, str]:
+    facts = summary.get("engine")
+    return {key: str(value) for key, value in facts.items()} if isinstance(facts, dict) else {}
 
 
 def _hardware(summary: dict[str, Any]) -> str | None:

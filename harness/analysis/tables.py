@@ -41,9 +41,19 @@ def report(result: Mapping[str, Any]) -> str:
     if differing:
         lines = [plain(f"{group['name']}: {as_typed(group['differences'])}") for group in differing]
         parts.append("\n  ".join(["What differs", *lines]))
+    if any(group["engine"] for group in groups):
+        parts.append("\n  ".join(["What ran differently", *(plain(_engine(group)) for group in groups)]))
     if result["notes"]:
         parts.append("\n".join(map(wrap, result["notes"])))
     return "\n\n".join([*parts, wrap(result["verdict"])])
+
+
+def _engine(group: Mapping[str, Any]) -> str:
+    def text(value: str, runs: int) -> str:
+        return value if runs == group["count"] else f"{value} ({runs} of {group['count']} runs)"
+
+    choices = [f"{key}={' or '.join(map(text, runs, runs.values()))}" for key, runs in group["engine"].items()]
+    return f"{group['name']}: {'; '.join(choices) or 'not recorded'}"
 
 
 def _p(p: float | None) -> str:

@@ -1,12 +1,15 @@
 """Where a step's time goes, from the spans that the trainer and the router mark."""
 
+import json
 from collections import Counter
+from pathlib import Path
 
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
 STEP = "step"
 PHASES = ("data", "forward", "backward", "optimizer ", "communication")
+DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")  # not "gpu_user_annotation", which spans the gaps too
 PRODUCTS = (
     "aten::mm",
     "aten::bmm",
@@ -16,6 +19,19 @@ PRODUCTS = (
     "mkldnn::_linear",
     "aten::mkldnn",
 )
+
+
+def idle_share(path: Path) -> float | None:
+    """The share of a Chrome trace's steps in which no stream of the card ran a kernel or a copy; None if none did."""
+    events = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)["traceEvents"]
+    span = next(event for event in events if (event.get("cat"), event.get("name")) == ("user_annotation", STEP))
+    work = sorted((event["ts"], event["ts"] + event["dur"]) for event in events if event.get("cat") in DEVICE_WORK)
+    busy, reached = 0.0, span["ts"]
+    for start, end in work:
+        end = min(end, span["ts"] + span["dur"])
+        busy += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return 1 - busy / span["dur"] if work else None
 
 
 def phase_table(trace: profile, steps: int, on_gpu: bool) -> str:

@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
     from torch.profiler import profile, record_function
 
     from gpt_speedrun import train_gpt
-    from gpt_speedrun.harness.profile import STEP, phase_table
+    from gpt_speedrun.harness.profile import STEP, idle_share, phase_table
     from gpt_speedrun.harness.progress import say
 
     with train_gpt.set_up(config) as parts:
@@ -48,4 +48,8 @@ def run(args: Namespace) -> None:
             path = args.trace or new_folder_name().with_suffix(".trace.json")
             path.parent.mkdir(parents=True, exist_ok=True)
             trace.export_chrome_trace(str(path))
-            say(f"{phase_table(trace, args.steps, ranks.device.type == 'cuda')}\nTrace, for ui.perfetto.dev: {path}")
+            on_gpu = ranks.device.type == "cuda"
+            say(phase_table(trace, args.steps, on_gpu))
+            if on_gpu and (idle := idle_share(path)) is not None:
+                say(f"The card is idle for {idle:.1%} of the step.")
+            say(f"Trace, for ui.perfetto.dev: {path}")

@@ -13,6 +13,7 @@ from running import TINY, summary
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES
 from gpt_speedrun.harness.commands import dispatch
+from gpt_speedrun.harness.profile import STEP, idle_share
 from gpt_speedrun.model.evaluate import BANDS, ending_losses, frequency_bands, predicted_counts
 from gpt_speedrun.model.generate import generate
 from gpt_speedrun.scripts.export import load
@@ -99,6 +100,18 @@ def test_profile_names_each_phase_and_writes_a_trace(command, tmp_path):
     assert any(
         event.get("name") == "backward" for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     )
+    assert idle_share(tmp_path / "trace.json") is None and "idle" not in table
+
+
+def test_the_card_is_idle_when_no_stream_runs_a_kernel_or_a_copy(tmp_path):
+    spans = [
+        *[("gpu_user_annotation", 90, 120), ("user_annotation", 100, 100), ("cpu_op", 100, 100)],
+        *[("kernel", 125, 15), ("kernel", 120, 30), ("gpu_memcpy", 145, 15)],  # together 120 to 160
+        *[("kernel", 50, 10), ("kernel", 95, 10), ("gpu_memset", 190, 30), ("kernel", 230, 5)],  # 5 and 10 are inside
+    ]
+    events = [{"cat": kind, "name": STEP, "ts": start, "dur": length} for kind, start, length in spans]
+    (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": [{"ph": "M"}, *events]}))
+    assert idle_share(tmp_path / "trace.json") == pytest.approx(0.45)
 
 
 def test_eval_by_frequency_divides_the_loss(trained, command):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import socket
 import sys
 import time
@@ -11,15 +12,38 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["gpt_speedrun.train_gpt", "torch._dynamo", "torch.distributed"])
 
 
+def settle(environment, output):
+    os.environ.update(environment)
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
+def python_main(arguments, environment, output):
+    os.setpgid(0, 0)
+    settle(environment, output)
+    run, sys.argv = (runpy.run_module, arguments[1:]) if arguments[0] == "-m" else (runpy.run_path, arguments)
+    run(sys.argv[0], run_name="__main__")
+
+
+class Python:
+    """`python ARGUMENTS` in a process group of its own, with as much of Popen as `check-gpu` uses."""
+
+    def __init__(self, arguments, environment, output):
+        self.process = CONTEXT.Process(target=python_main, args=(arguments, environment, output), daemon=True)
+        self.process.start()
+        self.pid, self.wait = self.process.pid, self.process.join
+
+    def poll(self):
+        return self.process.exitcode
+
+
 def rank_main(arguments, environment, output, prepare):
     from gpt_speedrun import train_gpt
     from gpt_speedrun.configs.schema import MISTAKES, load
     from gpt_speedrun.harness.errors import one_line_exit
 
-    os.environ.update(environment)
-    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+    settle(environment, output)
     if prepare:
         prepare(train_gpt, int(environment.get("RANK", 0)))
     with one_line_exit(*MISTAKES):

@@ -63,7 +63,8 @@ class Parts:
         trainer, trace = self.trainer, self.trainer.out / "gpu_track.trace.json"
         engine = self._time("gpu_track", ENTRY)["engine"]  # the profiled steps take the choices that its trials made
         config = trainer.config_file("profile", trainer.entry("profile", trainer.short(ENTRY)).settings)
-        self._python("profile", "gpt_speedrun.scripts", "profile", config, "--trace", str(trace))
+        steps = f"--steps={10 if self.gpus else 1}"
+        self._python("profile", "gpt_speedrun.scripts", "profile", config, steps, f"--trace={trace}")
         self.report("gpu_track idle", idle_share=idle_share(trace), engine=engine, trace=str(trace))
 
     def nccl(self) -> None:

@@ -49,7 +49,8 @@ def test_a_rehearsal_takes_every_part_and_repeats_no_run(tmp_path, monkeypatch):
 
     apart = {"cache", "run.dir", "wandb.group"}
     assert differences("start_track3_model") == {*apart, "model.layers"}
-    assert differences("start_track3_optimizers") == {*apart, "train.batch_tokens", "data.val_tokens"}
+    assert differences("start_track3_optimizers") == {*apart, "train.batch_tokens", "data.val_tokens", "model.kernels"}
+    assert runs["start_track3_edited"]["cache"] == runs["track3-seed0"]["cache"] != runs["start_track3_cold"]["cache"]
     assert found["track3"]["step_ms"] == pytest.approx(384_000 / found["track3"]["tokens_per_second"])
     assert found["track3"]["engine"] == summary(found["track3"]["run"]).get("engine", {})
     assert runs["track3_FP8-seed0"]["model.fp8"] and runs["gpu_track_graphs-seed0"]["train.graphs"]

@@ -46,7 +46,8 @@ class Parts:
 
     def compile(self) -> None:
         with discarding_autotuning(), ExitStack() as stack:
-            jobs = [stack.enter_context(self.trainer.start(entry)) for entry in self._stand_ins()]
+            enter = stack.enter_context
+            jobs = [enter(self.trainer.start(entry, enter(throwaway_trials()))) for entry in self._stand_ins()]
             run_together(jobs, self.trainer.deadline)
         self.report("compiled", seconds={job.log.stem: job.seconds for job in jobs})
 
@@ -98,8 +99,8 @@ class Parts:
 
     def start(self) -> None:
         self._first_step("track3 edited", _edit())
-        with empty_compiler_caches() as environment:
-            self._first_step("track3 cold", environment=environment)
+        with empty_compiler_caches() as caches, throwaway_trials() as trials:
+            self._first_step("track3 cold", environment=caches | trials)
 
     def whole(self) -> None:
         changes = "train.compile_blocks=false", _edit()
@@ -134,6 +135,7 @@ class Parts:
         for name, config in ("track3", short(PEER)), ("fineweb", short(FINEWEB)):
             row = config.train.seq_len = min(config.train.seq_len, 1024)
             config.train.batch_tokens = config.data.val_tokens = row
+            config.model.kernels = "torch"  # spares the trials of kernels at a shape that no part needs
             yield entry(f"{name} optimizers", config)
         yield entry("gpu_track", short(ENTRY))
         yield entry("one rank", short(FINEWEB, *EXCHANGE))
@@ -153,7 +155,8 @@ class Parts:
         return figures
 
     def _first_step(self, name: str, *changes: str, environment: dict[str, str] | None = None) -> None:
-        with self.trainer.start(self.trainer.entry(name, self.trainer.short(PEER, *changes)), environment) as job:
+        entry = self.trainer.entry(name, self.trainer.short(PEER, *changes))
+        with self.trainer.start(entry, environment or {}) as job:
             run_together([job], self.trainer.deadline)
         self.report(name, seconds_to_first_step=job.seconds)
 

@@ -21,7 +21,6 @@ from gpt_speedrun.harness.files import replacing
 from gpt_speedrun.optim.config import ROLES
 from gpt_speedrun.scripts._racing import Launcher
 
-from .caches import throwaway_trials
 from .processes import PATIENCE, Job, rank_environments, run_together
 
 PEER, ENTRY, FINEWEB = "baselines/track3", "gpu_track", "fineweb"
@@ -96,11 +95,11 @@ class Trainer:
         return Runner(self.out, launch).run(self.entry(name, config, ranks), seed)
 
     @contextmanager
-    def start(self, entry: Entry, environment: Mapping[str, str] | None = None) -> Iterator[Job]:
-        """A job that runs its own trials, compiles, and is stopped at its first step."""
-        with throwaway_trials() as trials, tempfile.TemporaryDirectory(prefix="speedrun-") as scratch:
-            ranks = [{**trials, **(environment or {})}]
-            yield self.job(f"start {entry.name}", entry.settings, Path(scratch, "run"), ranks=ranks, until=FIRST_STEP)
+    def start(self, entry: Entry, environment: Mapping[str, str]) -> Iterator[Job]:
+        """A job that is stopped at its first step, and leaves no run folder."""
+        with tempfile.TemporaryDirectory(prefix="speedrun-") as scratch:
+            name, folder = f"start {entry.name}", Path(scratch, "run")
+            yield self.job(name, entry.settings, folder, ranks=[environment], until=FIRST_STEP)
 
 
 def random_text(out: Path, vocab_size: int, tokens: int) -> Path:

@@ -161,7 +161,8 @@ def validate(parts: Parts, step: int) -> float:
         for rows in (share[i : i + size] for i in range(0, len(share), size)):
             filler = ((0, size - len(rows)), (0, 0))
             x, y = np.pad(inputs[rows], filler), np.pad(targets[rows], filler, constant_values=-1)
-            total += model.score(*(device.send(ids, ranks.device) for ids in (x, y)), stage.window, model.segments(x))
+            ids, scored = device.send(x, ranks.device), device.send(y, ranks.device)
+            total += model.score(ids, scored, stage.window, model.segments(x))
     return ranks.sum(total).item() / corpus.val_tokens
 
 

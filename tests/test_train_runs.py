@@ -105,7 +105,7 @@ def forbid_compiling_on_the_clock(train_gpt, rank):
 
     def watched(*arguments):
         graphs, loss = stats["unique_graphs"], train_step(*arguments)
-        assert sys._getframe(1).f_code.co_name == "warm_up" or stats["unique_graphs"] == graphs > 0
+        assert sys._getframe(1).f_code.co_name == "rehearse" or stats["unique_graphs"] == graphs > 0
         return loss
 
     train_gpt.train_step = watched

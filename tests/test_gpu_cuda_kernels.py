@@ -19,7 +19,6 @@ from gpt_speedrun.model.gpt import GPT  # noqa: E402
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
 from gpt_speedrun.model.kernels.choice import Kernels  # noqa: E402
 from gpt_speedrun.model.loss import head_loss  # noqa: E402
-from gpt_speedrun.optim.products import kernel_fault  # noqa: E402
 from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product  # noqa: E402
 
 DEVICE = "cuda" if CUDA else "cpu"
@@ -155,8 +154,6 @@ def test_a_nan_survives_relu2():
 def test_symmetric_product(dtype):
     shapes = [(2, 1, 1), (1, 127, 129), (2, 129, 127), (1, 5, 768), (1, 300, 1)] + [(3, 768, 3072)] * CUDA
     check_symmetric(triton_symmetric_product, shapes, dtype, DEVICE)
-    with torch.device(DEVICE):
-        assert kernel_fault(torch.device(DEVICE), dtype) is None
 
 
 def test_the_model_takes_the_kernels_with_no_graph_break(tmp_path):

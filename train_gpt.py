@@ -78,9 +78,10 @@ def set_up(config: Config) -> Iterator[Parts]:
         compiled = device.choose_compile(config.train, ranks.device, say)
         with ranks.device:
             network = config.model.plain() if config.train.plain else config.model
-            model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
+            model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype)
         model.initialise(config.seed)
         router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype)
+        model.sparse = {role for name, (_, role) in model.roles().items() if name in router.sparse}
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
 

@@ -5,7 +5,6 @@ Values are data. `${...}` is never expanded, so a config from someone else canno
 
 import dataclasses
 import difflib
-import io
 import math
 import re
 import typing
@@ -32,6 +31,7 @@ KINDS = {
     list[int]: "a list of whole numbers such as [1,2]",
     list[float]: "a list of numbers such as [1,2]",
     list[str]: "a list such as [a,b]",
+    Any: "a finite number, text or a list",
 }
 
 
@@ -57,6 +57,10 @@ def replaced(value: Any, old: str, new: str) -> Any:
     return value.replace(old, new) if isinstance(value, str) else value
 
 
+def parse(text: str) -> Any:
+    return replaced(OmegaConf.to_container(OmegaConf.create(text.replace("$", DOLLAR))), DOLLAR, "$")
+
+
 def key_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, kind in typing.get_type_hints(schema).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
@@ -65,9 +69,19 @@ def key_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, kind
 
 
+def type_of(key: str, kinds: Mapping[str, Any]) -> Any:
+    """None for an unknown key. A dict in the schema takes any keys, and is itself only a section."""
+    if any(key.startswith(f"{name}.") for name in kinds if kinds[name] == dict[str, Any]):
+        return Any
+    return None if kinds.get(key) == dict[str, Any] else kinds.get(key)
+
+
 def describe(kind: Any) -> str:
     if kind in KINDS:
         return KINDS[kind]
+    if typing.get_origin(kind) is list:  # of sections
+        keys = ", ".join(f"{key}: ..." for key, _ in key_types(typing.get_args(kind)[0]))
+        return f"a list of {{{keys}}}, where the first key is needed"
     return " or ".join(map(str if typing.get_origin(kind) is Literal else describe, typing.get_args(kind)))
 
 
@@ -93,8 +107,7 @@ def read_config(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dic
         text = path.read_text(encoding="utf-8-sig")
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
             raise UsageError(f"{path} is not a config; it needs lines of `key: value`{hint}")
-        tree = OmegaConf.to_container(OmegaConf.load(io.StringIO(text.replace("$", DOLLAR))))
-        values = {key: replaced(value, DOLLAR, "$") for key, value in flatten(typing.cast(dict, tree)).items()}
+        values = flatten(parse(text))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
@@ -115,27 +128,27 @@ def read_overrides(overrides: Sequence[str], schema: type) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals:
             raise UsageError(f"{override} is not a setting; write key=value, such as train.steps=100")
-        options = typing.get_args(kinds.get(key)) or (kinds.get(key),)
+        options = typing.get_args(kind := type_of(key, kinds)) or (kind,)
         is_list = list[str] in options and text.startswith("[") and text.endswith("]")
         if str in options and text != "null" and not is_list:
             values[key] = text
             continue
         try:
-            values |= flatten(
-                {key: typing.cast(dict, OmegaConf.to_container(OmegaConf.from_dotlist([f"v={text}"])))["v"]}
-            )
+            values |= flatten({key: parse(f"value: {text}")["value"]})
         except (yaml.YAMLError, OmegaConfBaseException):
             values[key] = text  # `build` says what the key takes
     return values
 
 
-def literal(value: Any) -> Any:
-    """`value` as omegaconf must be given it to keep it unchanged; 1e3 also counts as a whole number."""
+def literal(value: Any, typed: bool) -> Any:
+    """`value` as omegaconf must be given it to keep it unchanged. For a `typed` key, 1e3 is a whole number too."""
     if isinstance(value, list):
-        return [literal(item) for item in value]
+        return [literal(item, typed) for item in value]
+    if isinstance(value, dict):
+        return {key: literal(item, typed) for key, item in value.items()}
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if typed and isinstance(value, float) and value.is_integer() else value
 
 
 def nearest(key: str, values: Mapping[str, Any], known: Collection[str]) -> str:
@@ -151,27 +164,27 @@ def build[T](schema: type[T], values: Mapping[str, Any]) -> T:
     """The schema's defaults with `values` set, each checked against its type."""
     kinds, config = dict(key_types(schema)), OmegaConf.structured(schema)
     for key, value in values.items():
-        if key not in kinds:
-            if inner := [known for known in kinds if known.startswith(f"{key}.")]:
+        if (kind := type_of(key, kinds)) is None:
+            if inner := [known for known in kinds if known.startswith(f"{key}.")] + [f"{key}.lr"] * (key in kinds):
                 if value is None:  # a heading whose lines are all commented out
                     continue
                 raise UsageError(f"{key} is a section, not a setting; did you mean {inner[0]}?")
             raise UsageError(
                 f"unknown key {key}; did you mean {nearest(key, settings(schema()) | dict(values), kinds)}?"
             )
-        if isinstance(value, int | float) and str in (typing.get_args(kinds[key]) or (kinds[key],)):
+        if isinstance(value, int | float) and str in (typing.get_args(kind) or (kind,)):
             raise UsageError(f"{key} takes text, but YAML reads its value as {value!r}; put it in quotes")
-        if kinds[key] in (list[int], list[float]) and not isinstance(value, list):
+        if kind in (list[int], list[float]) and not isinstance(value, list):
             value = [value]
         try:
             with warnings.catch_warnings(action="ignore"):  # about conversions such as 1 to 1.0, which are wanted
-                OmegaConf.update(config, key, literal(value), merge=False)
+                OmegaConf.update(config, key, literal(value, kind is not Any))
             stored = OmegaConf.select(config, key, throw_on_missing=True)
-            items = list(stored) if OmegaConf.is_list(stored) else [stored]
+            items = typing.cast(list, OmegaConf.to_object(stored)) if OmegaConf.is_list(stored) else [stored]
             if any(isinstance(item, float) and not math.isfinite(item) for item in items):
                 raise ValueError(value)
-        except (OmegaConfBaseException, ValueError):
-            raise UsageError(f"{key} is {value!r}; it must be {describe(kinds[key])}") from None
+        except (OmegaConfBaseException, ValueError, TypeError):
+            raise UsageError(f"{key} is {value!r}; it must be {describe(kind)}") from None
     return typing.cast(T, OmegaConf.to_object(config))
 
 

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any, get_args, get_type_hints
 
 from .config_files import describe
@@ -21,8 +21,10 @@ def comments(schema: type) -> dict[str, str]:
 
 def entries(config: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
     """Each key with its value in `config` and its meaning."""
-    meanings = {field.name: field.metadata["meaning"] for field in fields(config) if field.metadata}
-    meanings, kinds = meanings or comments(type(config)), get_type_hints(type(config))
+    meanings: dict[str, str] = {}
+    for schema in reversed(type(config).__mro__[:-1]):
+        meanings |= comments(schema)
+    kinds = get_type_hints(type(config))
     for name in (field.name for field in fields(config)):
         value = getattr(config, name)
         if is_dataclass(value):
@@ -30,7 +32,11 @@ def entries(config: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
             continue
         has_choices = any(isinstance(option, str) for option in get_args(kinds[name]))
         choices = f" ({describe(kinds[name])})" if has_choices else ""
-        yield prefix + name, value if isinstance(value, str) else json.dumps(value), meanings[name] + choices
+        yield (
+            prefix + name,
+            value if isinstance(value, str) else json.dumps(value, default=asdict),
+            meanings[name] + choices,
+        )
 
 
 def markdown(config: Any) -> str:

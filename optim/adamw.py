@@ -13,6 +13,7 @@ Tensors = list[Tensor]
 
 class AdamW(Optimizer):
     dimensions = (0, 1, 2, 3, 4, 5)
+    row_wise = True
     compiles = False  # it is one kernel already
 
     def __init__(

@@ -29,11 +29,12 @@ def zeros(param: Tensor, *shape: int) -> Tensor:
 class Optimizer(torch.optim.Optimizer):
     """A subclass says what a parameter's state is, in `initial_state`, and how a group moves, in `update`."""
 
-    # The numbers of dimensions that a parameter may have.
-    dimensions: tuple[int, ...] = (2,)
-    takes_sparse = False
-    # Whether the compiler can speed up what is given to `accelerate`.
-    compiles = True
+    # What a router goes by. It also shows each step's predictions to an optimizer that has an `observe` method.
+    dimensions: tuple[int, ...] = (2,)  # that a parameter may have; with 3, stacks of matrices are not taken apart
+    row_wise = False  # ranks may each take some of a table's rows
+    takes_sparse = False  # its tables must have sparse gradients
+    warms_momentum = False  # the schedule sets each group's "momentum"
+    compiles = True  # the compiler can speed up what is given to `accelerate`
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         """Tensors, and counters as plain integers, so that reading one never waits for the device."""

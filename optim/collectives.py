@@ -35,6 +35,13 @@ class Collectives:
     def all_to_all(self, into: Tensor, out: Tensor, received: list[int], sent: list[int]) -> Transfers:
         return self.start(dist.all_to_all_single, into, out, output_split_sizes=received, input_split_sizes=sent)
 
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and nothing on the others."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(value, values, group=self.group, group_dst=0)
+        return values or []
+
     def broadcast(self, pieces: Mapping[int, Tensor]) -> Transfers:
         """Each piece, from the rank that is its key."""
         filled = ((owner, piece) for owner, piece in pieces.items() if piece.numel())

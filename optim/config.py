@@ -3,13 +3,13 @@
 The defaults suit a model of width 128 at 4,096 tokens a step. A learning rate of 0 freezes the role.
 """
 
-from dataclasses import asdict, dataclass, field, fields
+import re
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from .choices import choice, settings
 from .limits import OptimError, check_limits
 
-__all__ = ["ROLES", "OptimConfig", "OptimError", "ScheduleConfig", "settings"]
+__all__ = ["ROLES", "OptimConfig", "OptimError", "ScheduleConfig"]
 
 ROLES = ("hidden", "head", "embedding", "ngram", "vector")
 
@@ -142,9 +142,33 @@ class SoftmaxMuonConfig:
     iterations: int = 6
 
 
-@choice
-class HiddenConfig:
-    # The optimizer of the attention and MLP matrices.
+@dataclass
+class RoleScheduleConfig:
+    # This role's own optim.schedule.warmup, unless null.
+    warmup: float | None = None
+    # Likewise its cooldown.
+    cooldown: float | None = None
+    # Likewise its floor.
+    floor: float | None = None
+    # Likewise its shape.
+    shape: Literal["linear", "cosine"] | None = None
+
+
+@dataclass
+class RoleConfig:
+    use: str
+    # Keyword arguments for an optimizer that `use` names by import path, as in args.lr=0.01.
+    args: dict[str, Any] = field(default_factory=dict)
+    schedule: RoleScheduleConfig = field(default_factory=RoleScheduleConfig)
+
+    def choices(self) -> list[str]:
+        """The built-in optimizers that this role has settings for."""
+        return [name for name in vars(self) if name not in ("use", "args", "schedule")]
+
+
+@dataclass
+class HiddenConfig(RoleConfig):
+    # The optimizer of the attention and MLP matrices: muon, soap, shampoo, adamw, or package.Class.
     use: str = "muon"
     # Settings for use=muon.
     muon: MuonConfig = field(default_factory=MuonConfig)
@@ -154,12 +178,11 @@ class HiddenConfig:
     shampoo: ShampooConfig = field(default_factory=ShampooConfig)
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.006, beta1=0.9))
-    # Your own, in optim/lion.py, takes one line here: lion = settings(lr=0.002, beta=0.9)
 
 
-@choice
-class HeadConfig:
-    # The optimizer of the unembedding.
+@dataclass
+class HeadConfig(RoleConfig):
+    # The optimizer of the unembedding: softmax_muon, adamw, muon, soap, or package.Class.
     use: str = "softmax_muon"
     # Settings for use=softmax_muon.
     softmax_muon: SoftmaxMuonConfig = field(default_factory=SoftmaxMuonConfig)
@@ -171,9 +194,9 @@ class HeadConfig:
     soap: SoapConfig = field(default_factory=lambda: SoapConfig(lr=0.008, beta1=0.8, beta2=0.99))
 
 
-@choice
-class TableConfig:
-    # The optimizer of these tables. row_adam updates only the rows that a batch touched.
+@dataclass
+class TableConfig(RoleConfig):
+    # The optimizer of these tables: adamw, row_adam (only the rows that a batch touched), or package.Class.
     use: str = "adamw"
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.3))
@@ -181,9 +204,9 @@ class TableConfig:
     row_adam: RowAdamConfig = field(default_factory=RowAdamConfig)
 
 
-@choice
-class VectorConfig:
-    # The optimizer of gains, biases and scalars.
+@dataclass
+class VectorConfig(RoleConfig):
+    # The optimizer of gains, biases and scalars: adamw or package.Class.
     use: str = "adamw"
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.015))
@@ -206,6 +229,14 @@ class ScheduleConfig:
 
 
 @dataclass
+class GroupConfig:
+    match: str  # parameter names, where * stands for anything
+    lr_scale: float | None = None
+    weight_decay: float | None = None
+    role: str | None = None
+
+
+@dataclass
 class OptimConfig:
     # Attention and MLP matrices.
     hidden: HiddenConfig = field(default_factory=HiddenConfig)
@@ -219,25 +250,31 @@ class OptimConfig:
     vector: VectorConfig = field(default_factory=VectorConfig)
     # How learning rates and momentum change over the run.
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    # Exceptions by name, such as [{match: "blocks.0.*", lr_scale: 0.5}]. Each may also set weight_decay or role.
+    groups: list[GroupConfig] = field(default_factory=list)
     # Scale the gradients down so that their joint norm is at most this; 0 turns it off.
     clip: float = 0.0
 
     def check(self) -> None:
+        tree = asdict(self)
         for role in ROLES:
             section = getattr(self, role)
-            choices = [entry.name for entry in fields(section) if entry.name != "use"]
-            if section.use not in choices:
-                raise OptimError(f"optim.{role}.use is {section.use}, but must be one of {', '.join(choices)}")
-        check_limits(asdict(self), "optim.")
+            if section.use not in section.choices() and not re.fullmatch(r"\w+(\.\w+)+", section.use):
+                raise OptimError(
+                    f"optim.{role}.use is {section.use}, but must be one of {' or '.join(section.choices())}, "
+                    "or an import path such as torch.optim.SGD"
+                )
+            del tree[role]["args"]  # another optimizer's arguments have limits of its own
+        check_limits(tree | {"groups": dict(enumerate(tree["groups"]))}, "optim.")
 
-    def sparse_roles(self) -> tuple[str, ...]:
-        """The roles whose tables must be given sparse gradients."""
-        return tuple(role for role in ROLES if getattr(self, role).use == "row_adam")
+    def schedule_of(self, role: str) -> ScheduleConfig:
+        own = asdict(getattr(self, role).schedule)
+        return replace(self.schedule, **{key: value for key, value in own.items() if value is not None})
 
-    def arguments(self, role: str) -> dict[str, Any]:
-        """The keyword arguments of the role's optimizer."""
+    def arguments(self, role: str, name: str | None = None) -> dict[str, Any]:
+        """The keyword arguments of the role's built-in optimizer: the one in use, or the one called `name`."""
         section = getattr(self, role)
-        values = asdict(getattr(section, section.use))
+        values = asdict(getattr(section, name or section.use))
         if {"beta1", "beta2"} <= values.keys():
             values["betas"] = (values.pop("beta1"), values.pop("beta2"))
         return values

@@ -31,6 +31,7 @@ _FRACTION = Limit(lambda value: 0 <= value <= 1, "a fraction from 0 to 1, such a
 
 LIMITS = {
     "lr": _size(0.01),
+    "lr_scale": _size(0.5),
     "weight_decay": _size(0.01),
     "eps": _size(1e-10),
     "damping": _size(1e-4),

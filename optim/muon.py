@@ -21,7 +21,7 @@ class Muon(StackedOptimizer):
     and elsewhere the precision of the state.
     """
 
-    transposable = True
+    transposable = warms_momentum = True
 
     def __init__(
         self,

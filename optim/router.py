@@ -6,19 +6,19 @@ from functools import partial
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.profiler import record_function
 
+from .choice import BUILT_IN, choose
 from .collectives import Collectives, wait
-from .config import ROLES, OptimConfig, OptimError
-from .factors import FactoredOptimizer
+from .config import ROLES, OptimConfig
+from .groups import Treatment, treatments
 from .products import choose_kernel
 from .route import Route, Wrapper
 from .row_adam import by_rows, rows_of, sum_by_row
 from .schedule import lr_factor, momentum_at
 from .stacked import matrix_shape
-
-DIMENSIONS = {"hidden": (2, 3), "head": (2,), "embedding": (2,), "ngram": (2,), "vector": (0, 1)}
+from .vetting import vet
 
 
 class Router:
@@ -32,40 +32,60 @@ class Router:
 
     def __init__(
         self,
-        parameters: Mapping[str, tuple[nn.Parameter, str]],
+        parameters: Mapping[str, tuple[Tensor, str]],
         config: OptimConfig,
         *,
         collectives: Collectives | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         config.check()
-        _check_roles(parameters)
-        self.config, self._collectives = config, collectives or Collectives()
-        by_role = {role: {name: p for name, (p, its) in parameters.items() if its == role} for role in ROLES}
-        self._all = [
-            Route(role, params, config, self._collectives, dtype) for role, params in by_role.items() if params
-        ]
-        self.routes = {route.role: route.name for route in self._all}
-        self._moving = moving = [route for route in self._all if route.settings["lr"]]
+        self.config, self._collectives, self._dtype = config, collectives or Collectives(), dtype
+        self._treatments = treatments(parameters, config.groups)
+        self._parameters = {name: param for name, (param, _) in parameters.items()}
+        self._device = next(iter(self._parameters.values())).device
+        self._routes, self._lr = list[Route](), dict[str, float]()
+        self.routes: dict[str, str] = {}  # each role's optimizer, by name
+        self.sparse: list[str] = []  # the parameters that must be given sparse gradients
+        for role in ROLES:
+            if mine := {name: (self._parameters[name], it) for name, it in self._treatments.items() if it.role == role}:
+                self._add(role, mine)
+        self._schedules = {role: config.schedule_of(role) for role in ROLES}
         self._squared_norm, self._scaled, self._reported = _squared_norm, _scaled, set[str]()
-        self._device, self._dtype = next(iter(parameters.values()))[0].device, dtype
-        # Enough steps to take every code path, of which SOAP's refresh comes last.
-        self.warmup_steps = max([2] + [route.settings["refresh_every"] + 1 for route in moving if route.name == "soap"])
+        self.warmup_steps = max([2] + [getattr(route.optimizer, "warmup_steps", 0) for route in self._routes])
+
+    def _add(self, role: str, params: Mapping[str, tuple[Tensor, Treatment]]) -> None:
+        choice = choose(self.config, role)
+        device = torch.device("cpu") if self._device.type == "meta" else self._device
+        settings = choice.arguments if choice.name in BUILT_IN else vet(choice, device, self._collectives.size > 1)
+        if "weight_decay" not in settings and any(it.weight_decay for _, it in params.values()):
+            raise choice.refusal("has no weight_decay for optim.groups to set")
+        self.routes[role], self._lr[role] = choice.name, settings["lr"]
+        if getattr(choice.kind, "takes_sparse", False):
+            self.sparse += params
+        if moving := {name: pair for name, pair in params.items() if settings["lr"] and pair[1].lr_scale}:
+            self._routes.append(Route(choice, moving, self._collectives, self._dtype))
 
     def table(self) -> str:
-        rows = [("role", "optimizer", "lr", "tensors", "parameters")]
-        for route in self._all:
-            size = sum(shard.param.numel() for shard in route.shards)
-            lr = f"{route.settings['lr']:g}" if route.settings["lr"] else "frozen"
-            rows.append((route.role, route.name, lr, str(len(route.shards)), f"{size:,}"))
-        return "\n".join("{:<10} {:<13} {:>8} {:>8} {:>14}".format(*row) for row in rows)
+        """A row for each role, or for each part of it that is treated differently."""
+        rows, longest = [("role", "optimizer", "lr", "tensors", "parameters", "")], max(map(len, self.routes.values()))
+        for it in sorted(dict.fromkeys(self._treatments.values()), key=lambda it: ROLES.index(it.role)):
+            names = [name for name in self._treatments if self._treatments[name] == it]
+            lr, size = self._lr[it.role] * it.lr_scale, sum(self._parameters[name].numel() for name in names)
+            changes = {"weight_decay": it.weight_decay} | vars(getattr(self.config, it.role).schedule)
+            notes = [f"{key}={value}" for key, value in changes.items() if value is not None]
+            notes += [", ".join(names[:2]) + ", ..." * (len(names) > 2)] * (it != Treatment(it.role))
+            figures = f"{lr:g}" if lr else "frozen", str(len(names)), f"{size:,}"
+            rows.append((it.role, self.routes[it.role], *figures, " ".join(notes)))
+        return "\n".join(
+            "{:<10} {:<{w}} {:>8} {:>8} {:>14}  {}".format(*row, w=max(13, longest)).rstrip() for row in rows
+        )
 
     def accelerate(self, compile: bool, capture: Wrapper, choose: Callable[..., str] | None = None) -> None:
         """Compile the optimizers' arithmetic, and wrap it in `capture`. `choose` holds the trial of their kernel."""
-        for route in self._moving:
+        for route in self._routes:
             route.accelerate(partial(torch.compile, dynamic=False) if compile else lambda function: function, capture)
         self._squared_norm, self._scaled = capture(_squared_norm), capture(_scaled)
-        matrices = [shard.param for route in self._moving if route.role == "hidden" for shard in route.shards]
+        matrices = [shard.param for route in self._routes if route.choice.role == "hidden" for shard in route.shards]
         if choose and matrices and self._dtype.itemsize == 2:
             shape = sorted(matrix_shape(max(matrices, key=torch.numel)))
             choose_kernel(
@@ -73,22 +93,24 @@ class Router:
             )
 
     def bytes_held(self) -> int:
-        """By this rank's optimizer state and exchange buffers."""
-        states = [value for route in self._all for state in route.optimizer.state.values() for value in state.values()]
-        buffers = [buffer for route in self._all for buffer in route.exchange.buffers()]
-        return sum(tensor.nbytes for tensor in states + buffers if isinstance(tensor, Tensor))
+        """By this rank's optimizer state and exchange buffers. Undeclared state is taken to be as large as Adam's."""
+        held = [buffer for route in self._routes for buffer in route.exchange.buffers()]
+        for route in self._routes:
+            for piece, *_ in route.pieces.values():
+                held += route.optimizer.state[piece].values() if route.ours else (piece, piece)
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
     @torch.no_grad()
     def fetch(self, rows: Mapping[str, Tensor]) -> None:
         """Call before each step's forward passes, with the rows that they read in each table, as ids on the host."""
         with record_function("communication"):
-            for route in self._moving:
+            for route in self._routes:
                 route.exchange.fetch(rows)
 
     def observe(self, probabilities: Tensor) -> None:
         """Takes this rank's prediction mass over the vocabulary, for softmax Muon, once in each step."""
-        for route in self._moving:
-            if route.name == "softmax_muon":
+        for route in self._routes:
+            if hasattr(route.optimizer, "observe"):
                 route.optimizer.observe(probabilities)
 
     @torch.no_grad()
@@ -97,41 +119,40 @@ class Router:
 
         One role is updated while the next one's gradients, and the last one's weights, are on the way.
         """
-        self._schedule(step, steps, lr_scale)
         with record_function("communication"):
-            for route in self._moving:
+            for route in self._routes:
                 route.exchange.start_reduce()
         if self.config.clip:
-            for route in self._moving:
+            for route in self._routes:
                 route.exchange.finish_reduce()
             self._clip()
-        for route in self._moving:
+        for route in self._routes:
             if not self.config.clip:
                 route.exchange.finish_reduce()
-            with record_function(f"optimizer {route.role}: {route.name}"):
-                route.optimizer.step()
+            schedule = self._schedules[route.choice.role]
+            with record_function(f"optimizer {route.choice.role}: {route.choice.name}"):
+                route.step(
+                    lr_factor(schedule, step, steps) * lr_scale, partial(momentum_at, schedule, step=step, steps=steps)
+                )
             route.exchange.start_gather()
-        for route in self._all:
+        for route in self._routes:
             route.exchange.finish_gather()
-            route.clear_gradients()
+        self._clear_gradients()
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
         """Inside this, every rank has every weight exactly as its owner has it. Training goes on as if it had not."""
-        wait([work for r in self._moving for shard in r.shards for work in self._collectives.broadcast(shard.weights)])
+        wait([work for r in self._routes for shard in r.shards for work in self._collectives.broadcast(shard.weights)])
         yield
-        for route in self._moving:
+        for route in self._routes:
             route.exchange.round()
 
-    def _schedule(self, step: int, steps: int, lr_scale: float) -> None:
-        factor = lr_factor(self.config.schedule, step, steps) * lr_scale
-        for route in self._all:
-            route.group["lr"] = route.settings["lr"] * factor
-            if route.name == "muon":
-                route.group["momentum"] = momentum_at(self.config.schedule, route.settings["momentum"], step, steps)
+    def _clear_gradients(self) -> None:
+        for tensor in (*self._parameters.values(), *(shard.local for r in self._routes for shard in r.shards)):
+            tensor.grad = None
 
     def _clip(self) -> None:
-        owned = [shard.local for route in self._moving for shard in route.shards if shard.local.grad is not None]
+        owned = [shard.local for route in self._routes for shard in route.shards if shard.local.grad is not None]
         grads = [cast(Tensor, piece.grad) for piece in owned]
         squares = self._collectives.sum(self._squared_norm(grads, self._device))
         for piece, grad in zip(owned, self._scaled(grads, squares, self.config.clip), strict=True):
@@ -139,33 +160,30 @@ class Router:
 
     def notices(self) -> list[str]:
         """What has happened since the last call that belongs in the run's log. The counts cover all ranks."""
-        lines = [
-            f"{route.name} on {route.role}: {count} failed refreshes so far, each leaving the last result in use"
-            for route in self._moving
-            if isinstance(route.optimizer, FactoredOptimizer)
-            and (count := int(self._collectives.sum(torch.tensor(int(route.optimizer.failures)))))
-        ]
+        lines = []
+        for route in self._routes:
+            counts = route.ours and hasattr(route.optimizer, "failures")
+            if counts and (count := int(self._collectives.sum(torch.tensor(int(route.optimizer.failures))))):
+                news = f"{count} failed refreshes so far, each leaving the last result in use"
+                lines.append(f"{route.choice.name} on {route.choice.role}: {news}")
         lines = [line for line in lines if line not in self._reported]
         self._reported.update(lines)
         return lines
 
     def reset(self) -> None:
         """Forgets every step taken and any gradient. The weights are the caller's to restore."""
-        for route in self._all:
+        for route in self._routes:
             route.reset()
-            route.clear_gradients()
+        self._clear_gradients()
 
     def state_dict(self) -> dict[str, Tensor]:
         """All state, keyed "<parameter name>/<state key>" and the same for any world size. Empty except on rank 0."""
-        return {key: value for route in self._all for key, value in route.gather_state().items()}
+        return {key: value for route in self._routes for key, value in route.gather_state().items()}
 
     def load_state_dict(self, flat: Mapping[str, Tensor]) -> None:
         """After the weights are loaded, every rank is given all that `state_dict` returned, and keeps its part."""
-        for route in self._all:
-            route.check_state(flat)
-        for route in self._all:
-            route.load_state(flat)
-            route.exchange.round()
+        for route, state in [(route, route.read_state(flat)) for route in self._routes]:  # all is checked first
+            route.load_state(state)
 
 
 def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
@@ -181,20 +199,3 @@ def _scaled(grads: list[Tensor], squares: Tensor, most: float) -> list[Tensor]:
     """Two tables whose rows are added together can share the memory of their sparse gradients, so those are copied."""
     scale = (most / (squares.sqrt() + 1e-6)).clamp_max(1.0)
     return [by_rows(rows_of(g)[0], g._values() * scale, g.shape) if g.is_sparse else g.mul_(scale) for g in grads]
-
-
-def _check_roles(parameters: Mapping[str, tuple[nn.Parameter, str]]) -> None:
-    if not parameters:
-        raise OptimError("the router was given no parameters")
-    heads = [name for name, (_, role) in parameters.items() if role == "head"]
-    if len(heads) > 1:
-        raise OptimError(f"{' and '.join(heads)} have the role head, which only one parameter may have")
-    names: dict[int, str] = {}
-    for name, (param, role) in parameters.items():
-        if role not in ROLES:
-            raise OptimError(f"{name} has the role {role!r}, which has no optimizer: use one of {', '.join(ROLES)}")
-        if param.ndim not in DIMENSIONS[role]:
-            allowed = " or ".join(map(str, DIMENSIONS[role]))
-            raise OptimError(f"{name} has shape {tuple(param.shape)}, but a {role} parameter has {allowed} dimensions")
-        if names.setdefault(id(param), name) != name:
-            raise OptimError(f"{name} and {names[id(param)]} are one parameter: list it once, under one role")

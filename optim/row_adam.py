@@ -19,7 +19,7 @@ class RowAdam(Optimizer):
     Gradients must be sparse, as from `nn.Embedding(..., sparse=True)`.
     """
 
-    takes_sparse = True
+    row_wise = takes_sparse = True
     compiles = False  # every new number of rows would compile again
 
     def __init__(self, params: ParamsT, lr: float = 0.1, *, beta2: float = 0.8, eps: float = 1e-10) -> None:

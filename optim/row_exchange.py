@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .collectives import Collectives, wait
 from .exchange import Exchange
-from .limits import OptimError
 from .row_adam import by_rows, rows_of
 from .sharding import RowShard
 
@@ -25,15 +24,13 @@ class RowExchange(Exchange):
     shards: Sequence[RowShard]
 
     def __init__(self, shards: Sequence[RowShard], collectives: Collectives, dtype: torch.dtype) -> None:
-        super().__init__(shards)
+        super().__init__(shards, sparse=True)
         self.collectives, self.dtype = collectives, dtype
         self.held: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}  # buffers, by table and size of batch
 
     def fetch(self, rows: Mapping[str, Tensor]) -> None:
-        if unknown := [shard.name for shard in self.shards if shard.name not in rows]:
-            raise OptimError(
-                f"{unknown[0]} is a sparse table, so on several ranks the model must say which rows it reads"
-            )
+        """A table that `rows` leaves out is fetched whole."""
+        rows = {s.name: rows[s.name] if s.name in rows else torch.arange(len(s.param)) for s in self.shards}
         self.batch = max(rows[shard.name].numel() for shard in self.shards)
         wanted = [rows[shard.name].unique() for shard in self.shards]  # sorted, and so in order of their owners
         cuts = [torch.searchsorted(ids, torch.tensor(s.bounds)) for s, ids in zip(self.shards, wanted, strict=True)]

@@ -43,7 +43,7 @@ class Shard:
         """This rank's share. A missing one counts as zero, since another rank may have one."""
         grad = torch.zeros_like(self.param) if self.param.grad is None else self.param.grad
         if grad.is_sparse:
-            raise OptimError(f"{self.name} has a sparse gradient, which only row_adam takes")
+            raise OptimError(f"{self.name} has a sparse gradient, which its optimizer does not take")
         return grad.contiguous()
 
 
@@ -56,6 +56,4 @@ class RowShard(Shard):
         super().__init__(name, param, collectives.rank)
 
     def pieces(self, whole: Tensor) -> dict[int, Tensor]:
-        if whole.ndim == 0:  # a counter, which is the same on every rank
-            return {0: whole}
         return {owner: whole[start:end] for owner, (start, end) in enumerate(pairwise(self.bounds))}

@@ -62,6 +62,11 @@ class SOAP(FactoredOptimizer):
         }
         super().__init__(params, defaults)
 
+    @property
+    def warmup_steps(self) -> int:
+        """Enough to take every code path, of which the refresh comes last."""
+        return self.defaults["refresh_every"] + 1
+
     def initial_state(self, param: Tensor, group: Group) -> State:
         batch, (rows, columns) = param.shape[:-2], matrix_shape(param)
         state = {"step": 0, "momentum": zeros(param, *batch, rows, columns), **self.factor_state(param, group, "basis")}

@@ -29,6 +29,7 @@ class SoftmaxMuon(Optimizer):
     With `process_group`, each rank holds the rows from its `first_row` on, and `observe` and `step` are collective.
     """
 
+    row_wise = True  # it exchanges what else it needs itself
     collectives = Collectives()
     first_row = 0
 

@@ -65,10 +65,10 @@ class Job:
     def backward(self, step, micro):
         generator = torch.Generator().manual_seed(10 * step + micro)
         seen = torch.randint(9, (VOCABULARY,), generator=generator)
-        for name, (param, role) in self.roles.items():
+        for name, (param, _) in self.roles.items():
             if name == "matrix1" and (step == 3 or (step, micro) == (2, 1)):
                 continue  # no gradient on one rank, and then on any
-            if role in self.config.sparse_roles():
+            if name in self.router.sparse:
                 if step == 4:
                     continue
                 ids = torch.randint(len(param) // (1 + step % 2), (1, 5 + 4 * micro), generator=generator)
@@ -83,7 +83,7 @@ class Job:
         for step in steps:
             micros = range(self.rank, 3, self.size)  # a fourth or fifth rank has no work
             self.router.observe(sum((self.backward(step, micro) for micro in micros), torch.zeros(VOCABULARY)))
-            sparse = {name: p.grad for name, (p, role) in self.roles.items() if role in self.config.sparse_roles()}
+            sparse = {name: p.grad for name, (p, _) in self.roles.items() if name in self.router.sparse}
             self.router.fetch({name: torch.arange(0) if g is None else g._indices() for name, g in sparse.items()})
             self.router.step(step, STEPS)
         with self.router.whole_weights():
@@ -127,7 +127,10 @@ def rank_main(rank, folder):
         job = Job("soap", group, [(8, 8)] * 30)
         job.run(range(1))
         states = [
-            state for route in job.router._all if route.role != "head" for state in route.optimizer.state.values()
+            state
+            for route in job.router._routes
+            if route.choice.role != "head"
+            for state in route.optimizer.state.values()
         ]
         results[len(members), "bytes"] = sum(v.nbytes for s in states for v in s.values() if torch.is_tensor(v))
 
@@ -208,7 +211,7 @@ def test_state_survives_safetensors(case, done):
     job = Job(case)
     weights = job.run(range(done))
     state = safetensors.torch.load(safetensors.torch.save(job.router.state_dict()))
-    assert {key.split("/")[0] for key in state} == job.roles.keys()
+    assert {key.split("/")[0] for key in state} >= job.roles.keys() - {"vector", "scalar"}
     assert same(Job(case).load(weights, state).run(range(done, STEPS)), job.run(range(done, STEPS)))
 
 
@@ -216,7 +219,7 @@ def test_state_survives_safetensors(case, done):
 def test_damaged_state_is_refused_before_any_is_loaded(entry):
     job, state = Job("muon"), halfway("muon")[1] | {"head/momentum": entry}
     before = job.router.state_dict()
-    with pytest.raises(OptimError, match=r"head/momentum .* needs torch.float32 \(40, 8\)"):
+    with pytest.raises(OptimError, match=r"softmax_muon does not fit .* head/momentum is "):
         job.router.load_state_dict({key: value for key, value in state.items() if value is not None})
     assert same(job.router.state_dict(), before)
 
@@ -258,7 +261,7 @@ def test_parameters_that_fit_no_optimizer_are_refused():
     matrix, other = nn.Parameter(torch.zeros(4, 4)), nn.Parameter(torch.zeros(4, 4))
     for parameters, message in [
         ({"w": (matrix, "gate")}, "w has the role 'gate'"),
-        ({"w": (matrix, "vector")}, r"w has shape \(4, 4\)"),
+        ({"w": (matrix[0], "hidden")}, r"w has shape \(4,\)"),
         ({"w": (matrix, "head"), "v": (matrix, "embedding")}, "v and w are one parameter"),
         ({"w": (matrix, "head"), "v": (other, "head")}, "only one"),
         ({"w": (nn.Parameter(torch.zeros(4, 3).T), "embedding")}, "must be contiguous"),

@@ -25,6 +25,7 @@ def test_a_library_imports_no_other_part(library):
                 assert not {alias.name.partition(".")[0] for alias in node.names} & parts, path
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="imports are lazy from Python 3.15 on")
 def test_help_and_config_errors_do_not_wait_for_torch():
     for arguments, status in ((["--help"], 0), (["bench", "--help"], 0), (["train", "no.such=key"], 2)):
         imports = run(

@@ -135,7 +135,7 @@ def test_a_full_size_step_with_sparse_tables_reads_nothing_back(size):
     for table in model.parameters():  # autograd copies a sparse gradient, and a copy on meta has no rows
         table.register_hook(lambda grad, table=table: found.update({table: grad}))
         table.register_post_accumulate_grad_hook(lambda table: setattr(table, "grad", found[table]))
-    for route in router._all:
+    for route in router._routes:
         route.optimizer.register_step_post_hook(lambda _, *__, r=route: stepped.append(r.shards[0].local.grad))
     plan = Plan(replace(config.train, batch_ramp=[1]), 50257, size)
     parts = train_gpt.Parts(

@@ -1,0 +1,44 @@
+"""Each parameter's role, learning-rate scale and weight decay, once `optim.groups` has had its say."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from torch import Tensor
+
+from .config import ROLES, GroupConfig, OptimError
+
+
+@dataclass(frozen=True)
+class Treatment:
+    role: str
+    lr_scale: float = 1.0  # 0 is frozen
+    weight_decay: float | None = None  # None is the optimizer's own
+
+
+def treatments(parameters: Mapping[str, tuple[Tensor, str]], groups: Sequence[GroupConfig]) -> dict[str, Treatment]:
+    """By parameter name. A later group overrides what it sets, and a parameter that needs no gradient is frozen."""
+    if not parameters:
+        raise OptimError("the router was given no parameters")
+    result = {name: Treatment(role) for name, (_, role) in parameters.items()}
+    for group in groups:
+        if not (names := [name for name in parameters if fnmatchcase(name, group.match)]):
+            (nearest,) = get_close_matches(group.match, parameters, 1, 0)
+            raise OptimError(f"optim.groups: {group.match} matches no parameter; the nearest name is {nearest}")
+        changes = {key: value for key, value in asdict(group).items() if key != "match" and value is not None}
+        result |= {name: replace(result[name], **changes) for name in names}
+
+    if len(heads := [name for name in result if result[name].role == "head"]) > 1:
+        raise OptimError(f"{' and '.join(heads)} have the role head, which only one parameter may have")
+    first_names: dict[int, str] = {}
+    for name, (param, _) in parameters.items():
+        if (role := result[name].role) not in ROLES:
+            raise OptimError(f"{name} has the role {role!r}, which has no optimizer: use one of {', '.join(ROLES)}")
+        if role != "vector" and param.ndim not in ((2, 3) if role == "hidden" else (2,)):
+            raise OptimError(f"{name} has shape {tuple(param.shape)}, but the role {role} is for matrices")
+        if (first := first_names.setdefault(id(param), name)) != name:
+            raise OptimError(f"{name} and {first} are one parameter: list it once, under one role")
+        if not param.requires_grad:
+            result[name] = replace(result[name], lr_scale=0.0)
+    return result

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .dtensors import is_sharded, step_sharded
 from .limits import OptimError, check_limits
 
 Group = dict[str, Any]
@@ -66,24 +67,32 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         check_limits({**self.defaults, **param_group})
         add_param_group(self, param_group)
-        for param in self.param_groups[-1]["params"]:
-            if param.ndim not in self.dimensions:
+        group = self.param_groups[-1]
+        for param in group["params"]:
+            if reason := self.refusal(param, group):
                 self.param_groups.pop()
-                allowed = " or ".join(map(str, self.dimensions))
-                raise OptimError(
-                    f"{type(self).__name__} takes parameters of {allowed} dimensions, "
-                    f"not one of shape {tuple(param.shape)}: give that one to AdamW"
-                )
+                raise OptimError(f"{type(self).__name__} {reason}")
+
+    def refusal(self, param: Tensor, group: Group) -> str | None:
+        if not param.is_floating_point():
+            return f"takes real floating-point parameters, not {param.dtype}"
+        if param.ndim not in self.dimensions:
+            allowed = " or ".join(map(str, self.dimensions))
+            return f"takes parameters of {allowed} dimensions, not shape {tuple(param.shape)}: give that one to AdamW"
+        return None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with torch.no_grad():
+        # A caller's autocast would round the products that must stay in fp32.
+        with torch.no_grad(), torch._C._DisableAutocast():
             for group in self.param_groups:
                 params = [param for param in group["params"] if param.grad is not None]
                 if not self.takes_sparse and any(param.grad.is_sparse for param in params):
                     raise OptimError(f"{type(self).__name__} takes no sparse gradients: give that table to RowAdam")
-                self.update(group, params)
+                self.update(group, [param for param in params if not is_sharded(param)])
+                for param in filter(is_sharded, params):
+                    step_sharded(self, group, param)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ class Muon(StackedOptimizer):
         U = polar((1 − μ)G + μM)        by Newton-Schulz; polar(M) without Nesterov
         W ← (1 − ηλ)W − η √max(1, m/n) U
 
-    A 3-D parameter is a stack of independent matrices. `normuon` is https://arxiv.org/abs/2510.05491 and
+    With `stacked`, a 3-D parameter is several matrices. `normuon` is https://arxiv.org/abs/2510.05491 and
     `cautious` is https://arxiv.org/abs/2510.12402. The iterations run in `dtype`: by default bf16 on CUDA,
     and elsewhere the precision of the state.
     """
@@ -36,6 +36,7 @@ class Muon(StackedOptimizer):
         iterations: int = 5,
         normuon: bool = False,
         normuon_beta: float = 0.9,
+        stacked: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
         defaults = {
@@ -48,6 +49,7 @@ class Muon(StackedOptimizer):
             "iterations": iterations,
             "normuon": normuon,
             "normuon_beta": normuon_beta,
+            "stacked": stacked,
             "dtype": dtype,
         }
         super().__init__(params, defaults)

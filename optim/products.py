@@ -6,7 +6,6 @@ from functools import cache, partial
 from importlib import import_module
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # Multiply-adds in one matrix product from which a detour pays for its overhead on a CPU.
@@ -37,16 +36,12 @@ def product(left: Tensor, right: Tensor, add: Tensor | None = None, alpha: float
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    """torch.bmm never gives fp32 to oneDNN, but two layers do. Each takes one layout of `left` without a copy."""
-    (batch, rows, _), columns = left.shape, right.shape[2]
-    if left.stride(2) != 1:
-        signal, kernel = right.reshape(1, -1, columns), left.mT.reshape(-1, rows, 1)
-        return F.conv_transpose1d(signal, kernel, groups=batch).view(batch, rows, columns)
+    """torch.bmm never gives fp32 to oneDNN, but a linear layer does."""
     # The weight must have no gaps, or oneDNN falls back on a loop that is hundreds of times slower.
     weights = right.mT.contiguous() if right.stride(1) == 1 else right.contiguous().mT
     linear = torch.ops.mkldnn._linear_pointwise
-    parts = [linear(x, weight, None, "none", [], "") for x, weight in zip(left, weights, strict=True)]
-    return torch.stack(parts) if batch > 1 else parts[0][None]
+    parts = [linear(x, weight, None, "none", [], "") for x, weight in zip(left.contiguous(), weights, strict=True)]
+    return torch.stack(parts) if len(parts) > 1 else parts[0][None]
 
 
 def gram(x: Tensor, side: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -71,6 +71,7 @@ class Route:
         """A rank that owns nothing may have no optimizer."""
         named = self.choice.arguments if self.ours else inspect.signature(self.choice.kind).parameters
         unnamed = {key: value for key, value in self.choice.arguments.items() if key not in named}  # such as use_muon
+        unnamed |= {"stacked": True} if self.ours else {}  # the model's 3-D parameters are several matrices
         groups = [{"params": list(pieces), **unnamed} for pieces in self.members.values()]
         self.optimizer: Any = self.choice.kind(groups, **self.choice.arguments) if groups else None
         self.groups: list[base.Group] = self.optimizer.param_groups if groups else []

@@ -1,5 +1,7 @@
 """Adam for embedding tables, at a cost in proportion to the rows that a batch touched."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,7 +33,9 @@ class RowAdam(Optimizer):
     def update(self, group: Group, params: list[Tensor]) -> None:
         for param in params:
             variance = self.state_of(param, group)["variance"]
-            self.accelerate(_move)(group, param, variance, *rows_of(param.grad), *self.scalars(param, group["lr"]))
+            # torch.distributed.checkpoint makes the state by a step on dense zeros, at a rate of 0.
+            if group["lr"] or cast(Tensor, param.grad).is_sparse:
+                self.accelerate(_move)(group, param, variance, *rows_of(param.grad), *self.scalars(param, group["lr"]))
 
 
 def _move(group: Group, table: Tensor, variance: Tensor, ids: Tensor, values: Tensor, lr: Tensor) -> None:

@@ -17,7 +17,7 @@ class Shampoo(FactoredOptimizer):
         W ← (1 − ηλ)W − η D ‖A‖/‖D‖
 
     The inverse roots are computed on the first step and every `refresh_every` steps, after adding `damping` times
-    the largest eigenvalue to the others. A 3-D parameter is a stack of independent matrices.
+    the largest eigenvalue to the others. With `stacked`, a 3-D parameter is several matrices.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Shampoo(FactoredOptimizer):
         refresh_ramp: bool = False,
         stagger: bool = False,
         max_side: int = 10_000,
+        stacked: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
         defaults = {
@@ -49,6 +50,7 @@ class Shampoo(FactoredOptimizer):
             "refresh_ramp": refresh_ramp,
             "stagger": stagger,
             "max_side": max_side,
+            "stacked": stacked,
             "dtype": dtype,
         }
         super().__init__(params, defaults)

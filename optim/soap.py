@@ -19,7 +19,7 @@ class SOAP(FactoredOptimizer):
         L ← βL + (1 − β)GGᵀ,  R ← βR + (1 − β)GᵀG
 
     The first call only finds Q_L and Q_R, the eigenvectors of L and R, and moves no weight. They are refreshed
-    every `refresh_every` steps. A 3-D parameter is a stack of independent matrices, and a vector gets plain Adam.
+    every `refresh_every` steps. With `stacked`, a 3-D parameter is several matrices, and a vector gets plain Adam.
     The products with G run in `dtype`, by default the precision of the state.
     """
 
@@ -42,6 +42,7 @@ class SOAP(FactoredOptimizer):
         max_side: int = 10_000,
         factorized: bool = False,
         orthogonalize: bool = False,
+        stacked: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
         defaults = {
@@ -58,6 +59,7 @@ class SOAP(FactoredOptimizer):
             "max_side": max_side,
             "factorized": factorized,
             "orthogonalize": orthogonalize,
+            "stacked": stacked,
             "dtype": dtype,
         }
         super().__init__(params, defaults)

@@ -63,17 +63,22 @@ class SoftmaxMuon(Optimizer):
             "dtype": dtype,
         }
         super().__init__(params, defaults)
-        self.collectives, self.first_row = Collectives(process_group), first_row
+        if process_group is not None:
+            self.collectives, self.first_row = Collectives(process_group), first_row
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         return {"vocabulary": 0, "momentum": zeros(param, *param.shape), "probabilities": zeros(param, len(param))}
 
     @torch.no_grad()
-    def observe(self, probabilities: Tensor) -> None:
+    def observe(self, probabilities: Tensor, ranks: dist.ProcessGroup | None = None) -> None:
         """Adds a distribution over the vocabulary to P's running mean: mean predictions, or token counts.
 
         It need not be normalized. Rows of the weight beyond its length are padding, and never move.
+        Under DDP or FSDP2 every rank must have the same P, so this sums over `ranks`: by default, all of them.
         """
+        peers = self.collectives
+        if peers is SoftmaxMuon.collectives and dist.is_initialized():
+            peers = Collectives(ranks or dist.group.WORLD)
         for group in self.param_groups:
             for param in group["params"]:
                 too_long = self.collectives.size == 1 and probabilities.numel() > len(param)
@@ -83,7 +88,7 @@ class SoftmaxMuon(Optimizer):
                         f"not a tensor of shape {tuple(probabilities.shape)}"
                     )
                 state = self.state_of(param, group)
-                seen = self.collectives.sum(probabilities.to(state["probabilities"], copy=True))
+                seen = peers.sum(probabilities.to(state["probabilities"], copy=True))
                 total = seen.sum()
                 weight = total.sign() * (1 - group["probability_beta"])  # all zeros say nothing
                 mine = seen[self.first_row :][: len(param)] / total.clamp_min(1e-30)
@@ -93,9 +98,10 @@ class SoftmaxMuon(Optimizer):
     def update(self, group: Group, params: list[Tensor]) -> None:
         for param in params:
             state = self.state_of(param, group)
-            if not state["vocabulary"]:
+            if state["vocabulary"]:
+                self._update(group, param, state)
+            elif group["lr"]:  # torch.distributed.checkpoint makes the state by a step at a rate of 0
                 raise OptimError("SoftmaxMuon has no distribution yet: call observe(probabilities) before step()")
-            self._update(group, param, state)
 
     def _update(self, group: Group, param: Tensor, state: State) -> None:
         """Four pieces of arithmetic, with a sum over the ranks between each and the next."""

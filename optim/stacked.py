@@ -80,7 +80,7 @@ class StackedOptimizer(Optimizer):
     transposable = False
 
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
-        self._stacks: dict[int, tuple[list[int], list[Stack]]] = {}
+        self._stacks: dict[int, tuple[list[tuple[int, ...]], list[Stack]]] = {}
         super().__init__(params, defaults)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -90,14 +90,31 @@ class StackedOptimizer(Optimizer):
     def update_stack(self, group: Group, stack: Stack) -> None:
         raise NotImplementedError
 
+    def refusal(self, param: Tensor, group: Group) -> str | None:
+        if param.ndim == 3 and not group.get("stacked", True):
+            return (
+                f"cannot tell what a parameter of shape {tuple(param.shape)} is: pass stacked=True if it is "
+                f"{len(param)} independent matrices, and give a convolution's kernel to AdamW"
+            )
+        return super().refusal(param, group)
+
     def update(self, group: Group, params: list[Tensor]) -> None:
-        members = [id(self.state_of(param, group)) for param in params]
-        stacked, stacks = self._stacks.get(id(group), ([], []))
-        if stacked != members:
+        params = [param for param in params if param.numel()]
+        members, stacks = self._stacks.get(id(group), ([], []))
+        if members != self._members(group, params):
             stacks = self._stack(params)
-            self._stacks[id(group)] = (members, stacks)
+            if any(group is own for own in self.param_groups):  # and not a stand-in for one step
+                self._stacks[id(group)] = self._members(group, params), stacks
         for stack in stacks:
             self.update_stack(group, stack)
+
+    def _members(self, group: Group, params: list[Tensor]) -> list[tuple[int, ...]]:
+        """What the stacks depend on. A caller may replace any of it between steps, as offloading does."""
+        states = [self.state_of(param, group) for param in params]
+        return [
+            (id(state), state["step"] - states[0]["step"], *(state[key].data_ptr() for key in state if key != "step"))
+            for state in states
+        ]
 
     def _stack(self, params: list[Tensor]) -> list[Stack]:
         alike: dict[tuple, list[list[Tensor]]] = defaultdict(lambda: [[]])

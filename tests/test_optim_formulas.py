@@ -27,7 +27,7 @@ def assert_follows(make, formula, shapes, steps, dtype=torch.float64, tolerance=
     grads = gradients(shapes, steps)
     starts = [np.random.default_rng(1).normal(size=shape) * 0.1 for shape in shapes]
     params = [torch.tensor(start, dtype=dtype) for start in starts]
-    optimizer = make(params)
+    optimizer = make([{"params": params, "stacked": True}])
     for step in range(steps):
         for param, grad in zip(params, grads, strict=True):
             param.grad = torch.tensor(grad[step], dtype=dtype)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,7 @@ class Route:
         unnamed = {key: value for key, value in self.choice.arguments.items() if key not in named}  # such as use_muon
         unnamed |= {"stacked": True} if self.ours else {}  # the model's 3-D parameters are several matrices
         groups = [{"params": list(pieces), **unnamed} for pieces in self.members.values()]
-        self.optimizer: Any = self.choice.kind(groups, **self.choice.arguments) if groups else None
+        self.optimizer = cast(Any, self.choice.kind(groups, **self.choice.arguments) if groups else None)
         self.groups: list[base.Group] = self.optimizer.param_groups if groups else []
         for group, treatment in zip(self.groups, self.members, strict=True):
             group["lr"] = float(group["lr"]) * treatment.lr_scale

@@ -5,6 +5,8 @@ mean step of one whole refresh period, and the optimizers take turns within a ro
 installed (the `bench` extra) are left out.
 """
 
+__lazy_modules__ = ["torch", "gpt_speedrun.harness.device", "gpt_speedrun.optim"]
+
 import statistics
 import time
 from argparse import ArgumentParser, Namespace
@@ -14,7 +16,12 @@ from importlib.util import find_spec
 from itertools import cycle
 from typing import Any
 
+import torch
+
+from gpt_speedrun.harness.device import describe, tune_process
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.optim import SOAP, Muon, RowAdam, Shampoo, SoftmaxMuon
+from gpt_speedrun.optim.config import OptimConfig
 
 PERIOD = 10  # steps between SOAP's refreshes
 TABLE_ROWS, TOKENS = 2**19, 4096
@@ -32,10 +39,6 @@ def run(args: Namespace) -> None:
     for option in "width", "layers", "vocab_size", "rounds":
         if getattr(args, option) < 1:
             raise UsageError(f"--{option.replace('_', '-')} must be at least 1")
-    import torch
-
-    from gpt_speedrun.harness.device import describe, tune_process
-
     tune_process()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     makers = _entries(args, device)
@@ -54,9 +57,7 @@ def run(args: Namespace) -> None:
         print(f"{name:<44}{1000 * statistics.median(times[name] for times in rounds):10.2f} ms a step")
 
 
-def _time_period(step: Callable[[], None], device: Any) -> float:
-    import torch
-
+def _time_period(step: Callable[[], None], device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -66,13 +67,8 @@ def _time_period(step: Callable[[], None], device: Any) -> float:
     return (time.perf_counter() - start) / PERIOD
 
 
-def _entries(args: Namespace, device: Any) -> dict[str, Callable[[], Callable[[], None]]]:
+def _entries(args: Namespace, device: torch.device) -> dict[str, Callable[[], Callable[[], None]]]:
     """For each row of the table, what builds its parameters and optimizer and returns one step."""
-    import torch
-
-    from gpt_speedrun.optim import SOAP, Muon, RowAdam, Shampoo, SoftmaxMuon
-    from gpt_speedrun.optim.config import OptimConfig
-
     d, bf16 = args.width, torch.bfloat16
     hidden = partial(_dense, [(d, d), (d, d), (d, d), (d, d), (4 * d, d), (d, 4 * d)] * args.layers, device)
     head, table = partial(_dense, [(args.vocab_size, d)], device), partial(_sparse, (TABLE_ROWS, d), device)
@@ -103,9 +99,7 @@ def _entries(args: Namespace, device: Any) -> dict[str, Callable[[], Callable[[]
     }
 
 
-def _dense(shapes: list[tuple[int, int]], device: Any, make: Callable) -> Callable[[], None]:
-    import torch
-
+def _dense(shapes: list[tuple[int, int]], device: torch.device, make: Callable) -> Callable[[], None]:
     params = [torch.nn.Parameter(torch.randn(shape, device=device) * 0.02) for shape in shapes]
     grads = [[torch.randn_like(param) for param in params] for _ in range(5)]  # enough to fill a 4x side's rank
     optimizer, counts = make(params), torch.rand(shapes[0][0], device=device)
@@ -121,9 +115,7 @@ def _dense(shapes: list[tuple[int, int]], device: Any, make: Callable) -> Callab
     return step
 
 
-def _sparse(shape: tuple[int, int], device: Any, make: Callable) -> Callable[[], None]:
-    import torch
-
+def _sparse(shape: tuple[int, int], device: torch.device, make: Callable) -> Callable[[], None]:
     table = torch.nn.Parameter(torch.zeros(shape, device=device))
     optimizer, values = make([table]), torch.randn(TOKENS, shape[1], device=device)
     ranks = (shape[0] ** torch.rand(100, 1, TOKENS, device=device)).long()  # Zipf's law, as in text

@@ -4,6 +4,9 @@
 until its tokens are on disk, and again from `map` on, when the documents are already in an Arrow file.
 """
 
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
@@ -11,7 +14,8 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from gpt_speedrun.bench._process import SPEEDRUN, measure
+import numpy as np
+
 from gpt_speedrun.data import DataConfig, DataError, Tokenizer
 from gpt_speedrun.data.bulk import SEPARATOR, usable_cores
 from gpt_speedrun.data.sources import find_text
@@ -29,9 +33,8 @@ def run(args: Namespace) -> None:
         folder = Path(scratch)
         files = _write_text(args.source, args.megabytes, folder)
         print(f"{args.megabytes:g} MB of text on {usable_cores()} cores")
-        texts = folder / "many", folder / "one.txt"
-        ours = [measure([*SPEEDRUN, "prepare", text, "--out", f"{text}.shards"]) for text in texts]
-        for label, (seconds, peak) in zip((f"{files:,} files", "one file"), ours, strict=True):
+        for label, text in (f"{files:,} files", "many"), ("one file", "one.txt"):
+            seconds, peak = _time_prepare(folder / text)
             print(f"{f'prepare, {label}':<30}{seconds:7.2f} s, peak memory {peak:.0f} MB")
         if not args.no_peer:
             for label, seconds in zip((f"{files:,} files", "from Arrow"), _time_nanogpt(folder), strict=True):
@@ -57,10 +60,21 @@ def _endless(source: list[str]) -> Iterator[bytes]:
     return (part.removeprefix(SEPARATOR) for _ in count() for part in text.read_local())
 
 
+def _time_prepare(text: Path) -> tuple[float, float]:
+    """The seconds and the peak megabytes of the whole process."""
+    command = [sys.executable, "-m", "gpt_speedrun.scripts", "prepare", str(text), "--out", f"{text}.shards"]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        output = "".join(process.stdout or [])
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise DataError("`prepare` failed: " + output.strip().rpartition("\n")[2])
+    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
 def _time_nanogpt(folder: Path) -> tuple[float, float]:
     start = time.perf_counter()
     import datasets
-    import numpy as np
 
     def read() -> Iterator[dict[str, str]]:
         for path in sorted((folder / "many").iterdir()):

@@ -6,6 +6,8 @@ CORPUS is a folder of text files, the last of which is the validation text. The 
 8,192 ids, and prints last a line of JSON with val_loss and train_seconds.
 """
 
+__lazy_modules__ = ["gpt_speedrun.harness.analysis.runner", "gpt_speedrun.harness.analysis.stats"]
+
 import json
 import os
 import shlex
@@ -16,14 +18,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from gpt_speedrun.bench._process import PEER_ENVIRONMENT
 from gpt_speedrun.configs.schema import load
 from gpt_speedrun.data import DataConfig, prepare
+from gpt_speedrun.harness.analysis.runner import tell
+from gpt_speedrun.harness.analysis.stats import p_under_target
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
+from gpt_speedrun.harness.run_folder import read_summary
 from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching
 
 VOCAB_SIZE = 8192
+# The trainer sets its allocator like this by itself. A peer without it loses a third of each step to page faults.
+PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -52,8 +58,6 @@ def run_peer(command: str, shards: Path, seed: int) -> dict[str, float]:
 
 
 def figures(summaries: list[dict[str, Any]], peer_seconds: float) -> dict[str, Any]:
-    from gpt_speedrun.harness.analysis.stats import p_under_target
-
     first = summaries[0]
     if any(summary["status"] != "finished" for summary in summaries):
         raise UsageError("a run diverged, so there is no record; lower a learning rate")
@@ -73,9 +77,6 @@ def figures(summaries: list[dict[str, Any]], peer_seconds: float) -> dict[str, A
 
 
 def run(args: Namespace) -> None:
-    from gpt_speedrun.harness.analysis.runner import tell
-    from gpt_speedrun.harness.run_folder import read_summary
-
     texts = sorted(str(path) for path in args.corpus.iterdir() if path.suffix != ".md")
     if len(texts) < 2:
         raise UsageError(f"{args.corpus} needs two text files or more; the last is for validation")

@@ -1,4 +1,4 @@
-# The CPU track's short distance (docs/performance.md). Give it data.source and data.val_source.
+# The CPU track's race to a loss of 4.45 (docs/performance.md). Give it data.source and data.val_source.
 data:
   vocab_size: 8192
   val_tokens: 131072

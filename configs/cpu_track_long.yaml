@@ -1,4 +1,4 @@
-# The CPU track's long distance (docs/performance.md). Give it data.source and data.val_source.
+# The CPU track's longer race, to a loss of 4.01 (docs/performance.md). Give it data.source and data.val_source.
 extends: cpu_track
 model:
   recall: 3

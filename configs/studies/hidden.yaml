@@ -1,5 +1,4 @@
-# Where the hidden matrices' optimizer shows (docs/findings.md): bytes, and no tables or hints to do the learning.
-# Give it data.source.
+# Where the hidden matrices' optimizer shows (docs/findings.md): bytes, and no tables or lookups to do the learning.
 data:
   vocab_size: 257
   val_tokens: 131072

@@ -40,6 +40,7 @@ from gpt_speedrun.harness.summary import verdict
 from gpt_speedrun.harness.trials import Trials, fingerprint
 from gpt_speedrun.model.evaluate import predicted_counts
 from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.model.hints import set_unigram_bias
 from gpt_speedrun.model.sampler import Candidates, CandidateSampler
 from gpt_speedrun.optim import Router
 from gpt_speedrun.optim.collectives import Collectives
@@ -76,11 +77,12 @@ def set_up(config: Config) -> Iterator[Parts]:
             raise UsageError("data.source holds different data on different nodes; give each node the same copy")
         dtype = device.choose_dtype(config.train, ranks.device)
         compiled = device.choose_compile(config.train, ranks.device, say)
+        torch.manual_seed(config.seed)
         with ranks.device:
             network = config.model.plain() if config.train.plain else config.model
-            model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
-        model.initialise(config.seed)
+            model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype)
         router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype)
+        model.use_sparse_gradients(n for n, (_, role) in model.roles().items() if role in config.optim.sparse_roles())
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
 
@@ -103,7 +105,7 @@ def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
     rows = corpus.train_rows(0, -(-COUNTED_TOKENS // config.train.seq_len), config.seed)
     counts = np.bincount(rows.ravel(), minlength=model.vocab_size)
     if config.model.unigram_bias and step == 0:
-        model.start_bias(device.send(counts, ranks.device))
+        set_unigram_bias(model.head.weight, device.send(counts, ranks.device))
     sizes = {stage.candidates for stage in plan.stages} - {0}
     return {size: CandidateSampler(counts, size, config.seed, ranks.device) for size in sizes}
 
@@ -144,6 +146,7 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
         else:
             counts = [predicted_counts(model, batch[:, :-1], stage.window, segments) for batch in batches]
             router.observe(torch.stack(counts).sum(0))
+    device.seed_dropout(ranks.device, config.seed, step, ranks.rank)
     loss = parts.passes(batches, stage, candidates, segments)
     router.step(step, config.train.steps, stage.lr_scale)
     return loss.clone()  # a graph writes over its last result

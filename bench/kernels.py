@@ -93,8 +93,8 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
         return both_ways(compiled(turn), qkv)
 
     return {
-        "head and loss: Triton": fused(Kernels(exponentiate=load("exponentiate"))),
-        "head and loss: Triton, FP8 logits": fused(Kernels(load("exponentiate"), projection=load("projection"))),
+        "head and loss: Triton": fused(Kernels(sum_exp=load("sum_exp"))),
+        "head and loss: Triton, FP8 logits": fused(Kernels(load("sum_exp"), projection=load("projection"))),
         "head and loss: compiled twin": fused(twins),
         "head and loss: plain logits, compiled": both_ways(compiled(plain), x, head),
         **({"head and loss: Liger-Kernel": both_ways(liger, x, head)} if find_spec("liger_kernel") else {}),

@@ -19,7 +19,7 @@ from .errors import UsageError
 from .files import replacing
 from .ranks import Ranks
 
-FORMAT = 1
+FORMAT = 2
 
 
 class DamagedCheckpoint(UsageError):
@@ -68,6 +68,12 @@ def save(run: Path, checkpoint: Checkpoint, keep: int) -> None:
         old.unlink()
 
 
+def name_in_format_2(name: str) -> str:
+    """In format 1, a block held the parameters of its attention and its MLP itself."""
+    name = re.sub(r"(/blocks\.\d+\.)(qkv|out|value_mix)\b", r"\1attention.\2", name)
+    return re.sub(r"(/blocks\.\d+\.)(up|down)\b", r"\1mlp.\2", name)
+
+
 def read(path: Path) -> Checkpoint:
     try:
         with safe_open(path, "pt") as file:
@@ -81,6 +87,8 @@ def read(path: Path) -> Checkpoint:
         raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade gpt-speedrun")
     if metadata.get("crc32") != checksum(metadata["checkpoint"], tensors):
         raise DamagedCheckpoint(f"{path} does not match its checksum")
+    if version == 1:
+        tensors = {name_in_format_2(name): t for name, t in tensors.items()}
     model, optim = (
         {name.removeprefix(part): t for name, t in tensors.items() if name.startswith(part)}
         for part in ("model/", "optim/")

@@ -86,6 +86,12 @@ def choose_graphs(config: TrainConfig, device: torch.device) -> bool:
     return config.graphs and not config.plain and device.type == "cuda"
 
 
+def seed_dropout(device: torch.device, *key: int) -> None:
+    """Let `key` alone decide the device's next random numbers, in a CUDA graph too. This is quick, and never waits."""
+    seed = torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed
+    seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy to the device without waiting for it, so that the host reads the next batch while this one trains."""
     tensor = torch.from_numpy(array)

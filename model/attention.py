@@ -88,5 +88,5 @@ def attend(
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale)
     if mask is None:
         mask = torch.arange(time) <= torch.arange(time)[:, None]
-    hidden = torch.where(mask, 0, -torch.inf).to(q.dtype)
-    return ((q * scale) @ k.mT).add_(hidden).softmax(-1) @ v
+    bias = torch.where(mask, 0, -torch.inf).to(q.dtype)
+    return ((q * scale) @ k.mT).add_(bias).softmax(-1) @ v

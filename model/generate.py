@@ -21,6 +21,6 @@ def generate(
         last = model.features(torch.tensor([ids], device=device), window, caches)[0, -1]
         logits = model.unembed(last).double().cpu()
         best, tokens = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
-        chances = ((best - best[0]) / (temperature or 1)).softmax(0)
-        ids.append(int(tokens[torch.multinomial(chances, 1, generator=random)]))
+        probabilities = ((best - best[0]) / (temperature or 1)).softmax(0)
+        ids.append(int(tokens[torch.multinomial(probabilities, 1, generator=random)]))
         yield ids[-1]

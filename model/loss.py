@@ -26,32 +26,37 @@ def chunk_rows(columns: int, device: torch.device) -> int:
 def chunk_loss(
     x: Tensor,  # [..., tokens, width]; a sampled softmax has a leading axis of groups
     targets: Tensor,  # [..., tokens]; -1 is not scored
-    skip: Tensor,  # [..., tokens]: where the target is among the rivals, or -1
-    rivals: Tensor,  # [..., columns, width]: the rows of `weight` that compete with each target
-    rival_offsets: Tensor,  # [..., columns]
+    skip: Tensor,  # [..., tokens]: where the target is among the negatives, or -1
+    negatives: Tensor,  # [..., columns, width]: the rows of `weight` that compete with each target
+    negative_offsets: Tensor,  # [..., columns]
     weight: Tensor,
     offsets: Tensor,
     cap: float,
     project: Projection,
-    exponentiate: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    sum_exp: Callable[..., tuple[Tensor, Tensor, Tensor]],
     differentiate: bool,
 ) -> tuple[Tensor, ...]:
-    """The summed loss; then, if asked, its gradients in x, in the rivals and in the targets' rows of `weight`."""
+    """The summed loss; then, if asked, its gradients in x, in the negatives and in the targets' rows of `weight`."""
     scored, targets = targets >= 0, targets.clamp_min(0)
-    # A target need not be among the rivals, so its logit is a product of its own.
-    wide_x, target_rows = x.to(weight.dtype), F.embedding(targets, weight)
-    target_logits, target_slopes = softcap((wide_x * target_rows).sum(-1), cap)
+    # A target need not be among the negatives, so its logit is a product of its own.
+    x32, target_rows = x.to(weight.dtype), F.embedding(targets, weight)
+    target_logits, target_derivatives = softcap((x32 * target_rows).sum(-1), cap)
     target_logits = target_logits + offsets[targets]
 
-    shift, total, slopes = exponentiate(project(x), rival_offsets, skip, cap)
+    shift, total, derivatives = sum_exp(project(x), negative_offsets, skip, cap)
     log_partition = torch.logaddexp(shift + total.log(), target_logits)
     losses = log_partition - target_logits
     if not differentiate:
         return ((losses * scored).sum(),)
-    share = ((shift - log_partition).exp() * scored)[..., None]  # turns the slopes into ∂loss/∂logits
-    pull = (torch.expm1(-losses) * target_slopes * scored)[..., None]  # ∂loss/∂(the target's logit)
-    x_grad = ((slopes @ rivals) * share + target_rows * pull).to(x.dtype)
-    return (losses * scored).sum(), x_grad, (slopes.mT @ (wide_x * share).to(x.dtype)).to(weight.dtype), wide_x * pull
+    scale = ((shift - log_partition).exp() * scored)[..., None]  # turns the derivatives into ∂loss/∂logits
+    target_grad = (torch.expm1(-losses) * target_derivatives * scored)[..., None]  # ∂loss/∂(the target's logit)
+    x_grad = ((derivatives @ negatives) * scale + target_rows * target_grad).to(x.dtype)
+    return (
+        (losses * scored).sum(),
+        x_grad,
+        (derivatives.mT @ (x32 * scale).to(x.dtype)).to(weight.dtype),
+        x32 * target_grad,
+    )
 
 
 class HeadLoss(torch.autograd.Function):
@@ -64,24 +69,24 @@ class HeadLoss(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         offsets: Tensor,
-        ids: Tensor | None,  # [groups, columns]: each group's rivals, if not the whole vocabulary
+        ids: Tensor | None,  # [groups, columns]: each group's negatives, if not the whole vocabulary
         cap: float,
         kernels: Kernels,
         each_chunk: Callable[..., tuple[Tensor, ...]],
         differentiate: bool,
     ) -> Tensor:
         if ids is None:
-            rivals, rival_offsets, skip = weight.to(x.dtype), offsets, targets.int()
+            negatives, negative_offsets, skip = weight.to(x.dtype), offsets, targets.int()
         else:
-            rivals, rival_offsets = F.embedding(ids, weight).to(x.dtype), offsets[ids]
+            negatives, negative_offsets = F.embedding(ids, weight).to(x.dtype), offsets[ids]
             column = torch.arange(ids.size(1), dtype=torch.int32, device=ids.device).expand_as(ids)
             skip = column.new_full((len(ids), len(weight)), -1).scatter_(1, ids, column).gather(1, targets.clamp_min(0))
-        project = (kernels.projection if differentiate else projection)(rivals)  # validation is never in FP8
-        shared = rivals, rival_offsets, weight, offsets, cap, project, kernels.exponentiate, differentiate
+        project = (kernels.projection if differentiate else projection)(negatives)  # validation is never in FP8
+        shared = negatives, negative_offsets, weight, offsets, cap, project, kernels.sum_exp, differentiate
 
         loss, x_grads = weight.new_zeros(()), []
         weight_grad = torch.zeros_like(weight) if differentiate else None
-        rows = chunk_rows(rival_offsets.numel(), x.device)
+        rows = chunk_rows(negative_offsets.numel(), x.device)
         for chunk in zip(x.split(rows, -2), targets.split(rows, -1), skip.split(rows, -1), strict=True):
             part, *grads = each_chunk(*chunk, *shared)
             loss += part
@@ -124,7 +129,7 @@ def head_loss(
         weight = F.pad(torch.cat([weight, bias[:, None]], dim=1), (0, ALIGNMENT - 1))
     ids, offsets = None, weight.new_zeros(vocab_size)
     if candidates is not None:
-        ids, offsets = candidates.ids, -candidates.log_chance
+        ids, offsets = candidates.ids, -candidates.log_probability
         x, targets = (t.unflatten(0, (-1, len(ids))).transpose(0, 1).contiguous() for t in (x, targets))
     offsets = F.pad(offsets, (0, len(weight) - vocab_size), value=-torch.inf)
     differentiate = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)

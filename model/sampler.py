@@ -16,10 +16,10 @@ GROUPS = 16
 
 class Candidates(NamedTuple):
     ids: Tensor  # [groups, size], distinct in each group
-    log_chance: Tensor  # [vocabulary]: the log of each token's chance of being in a group
+    log_probability: Tensor  # [vocabulary]: the log of each token's chance of being in a group
 
 
-def inclusion_chances(counts: np.ndarray, size: int) -> np.ndarray:
+def inclusion_probabilities(counts: np.ndarray, size: int) -> np.ndarray:
     """Chances that sum to `size`: proportional to the tempered counts, except that none exceeds 1."""
     weights = (counts + 1.0) ** COUNT_POWER
     ordered = np.sort(weights)[::-1]
@@ -36,8 +36,8 @@ class CandidateSampler:
     """
 
     def __init__(self, counts: np.ndarray, size: int, seed: int, device: torch.device) -> None:
-        self.chances, self.size, self.seed = inclusion_chances(counts, size), size, seed
-        self.log_chance = torch.from_numpy(np.log(self.chances)).float().to(device)
+        self.chances, self.size, self.seed = inclusion_probabilities(counts, size), size, seed
+        self.log_probability = torch.from_numpy(np.log(self.chances)).float().to(device)
 
     def draw(self, step: int, seq_len: int) -> Candidates:
         """Sets that divide a row evenly, so that a token meets the same one however the batch is split."""
@@ -50,6 +50,6 @@ class CandidateSampler:
         points = (random.random() + np.arange(groups * self.size)) / groups
         ids = order[np.searchsorted(ends, points, side="right")].reshape(self.size, groups).T.copy()
         drawn = torch.from_numpy(ids)
-        if self.log_chance.is_cuda:  # a copy from memory that is not pinned may wait for the GPU
+        if self.log_probability.is_cuda:  # a copy from memory that is not pinned may wait for the GPU
             drawn = drawn.pin_memory()
-        return Candidates(drawn.to(self.log_chance.device, non_blocking=True), self.log_chance)
+        return Candidates(drawn.to(self.log_probability.device, non_blocking=True), self.log_probability)

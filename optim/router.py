@@ -193,7 +193,7 @@ def _check_roles(parameters: Mapping[str, tuple[nn.Parameter, str]]) -> None:
     for name, (param, role) in parameters.items():
         if role not in ROLES:
             raise OptimError(f"{name} has the role {role!r}, which has no optimizer: use one of {', '.join(ROLES)}")
-        if param.ndim not in DIMENSIONS[role]:
+        if (param.squeeze() if role == "vector" else param).ndim not in DIMENSIONS[role]:
             allowed = " or ".join(map(str, DIMENSIONS[role]))
             raise OptimError(f"{name} has shape {tuple(param.shape)}, but a {role} parameter has {allowed} dimensions")
         if names.setdefault(id(param), name) != name:

@@ -53,7 +53,7 @@ def load(folder: str | Path, device: str | None = None) -> Trained:
         model = GPT(config.model, config.data.vocab_size, config.train.seq_len)
     model.load_weights(saved.model)
     tokenizer = Tokenizer.load(folder) if exported else Tokenizer(config.data.vocab_size)
-    return Trained(model.requires_grad_(False), tokenizer, config)
+    return Trained(model.requires_grad_(False).eval(), tokenizer, config)
 
 
 def arguments(parser: ArgumentParser) -> None:

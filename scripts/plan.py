@@ -40,7 +40,7 @@ def count(config: Config, ranks: int) -> dict[str, int]:
 
     dtype, collectives = torch.float32 if train.precision == "fp32" else torch.bfloat16, CountedCollectives(ranks)
     with torch.device("meta") as meta:
-        model = GPT(config.model, config.data.vocab_size, train.seq_len, dtype, config.optim.sparse_roles())
+        model = GPT(config.model, config.data.vocab_size, train.seq_len, dtype)
     router = Router(model.roles(), config.optim, collectives=collectives, dtype=dtype)
     weight_bytes = sum(p.nbytes for p in model.parameters())
     most = memory.micro_rows(train, meta, weight_bytes, model.bytes_per_token())
@@ -49,7 +49,7 @@ def count(config: Config, ranks: int) -> dict[str, int]:
     # The rows that a sparse table sends depend on the text. At most, each token reads a different one.
     rows, gradient_bytes = {}, 0
     for name, (p, role) in model.roles().items():
-        if role in model.sparse:
+        if role in config.optim.sparse_roles():
             distinct = min(len(p), sum(sizes) * train.seq_len)
             rows[name] = torch.arange(distinct) * len(p) // distinct
         gradient_bytes += sum(sizes) * train.seq_len * p[0].nbytes if name in rows else p.nbytes

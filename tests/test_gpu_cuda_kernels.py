@@ -26,7 +26,7 @@ DEVICE = "cuda" if CUDA else "cpu"
 HALF = torch.bfloat16 if CUDA else torch.float16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 WIDTHS = [1, 127, 129, 768]
-KERNELS = Kernels(exponentiate=cross_entropy_triton.exponentiate)
+KERNELS = Kernels(sum_exp=cross_entropy_triton.sum_exp)
 
 
 def normal(*shape, dtype=torch.float32, std=1.0):
@@ -65,7 +65,7 @@ def test_loss_pass(columns, cap, dtype):
     shift = torch.zeros_like(y[:, 0]) if cap else y.detach().amax(1)
     total = ((y - shift[:, None]).exp() * (torch.arange(columns, device=DEVICE) != skip[:, None])).sum(1)
     total.sum().backward()
-    got = cross_entropy_triton.exponentiate(z, offsets, skip, cap)
+    got = cross_entropy_triton.sum_exp(z, offsets, skip, cap)
     assert_close(got[0], shift, torch.float32)
     assert_close(got[1], total, torch.float32)
     assert_close(got[2], wide.grad, dtype)
@@ -73,8 +73,8 @@ def test_loss_pass(columns, cap, dtype):
 
 def test_each_group_of_rows_has_its_own_offsets():
     z, offsets, skip = normal(3, 2, 129), normal(3, 129), torch.arange(6, dtype=torch.int32, device=DEVICE).view(3, 2)
-    wanted = Kernels().exponentiate(z.double(), offsets.double(), skip, 15.0)
-    for got, expected in zip(cross_entropy_triton.exponentiate(z, offsets, skip, 15.0), wanted, strict=True):
+    wanted = Kernels().sum_exp(z.double(), offsets.double(), skip, 15.0)
+    for got, expected in zip(cross_entropy_triton.sum_exp(z, offsets, skip, 15.0), wanted, strict=True):
         assert_close(got, expected, torch.float32)
 
 
@@ -173,7 +173,7 @@ def test_the_model_takes_the_kernels_with_no_graph_break(tmp_path):
         loss = model(ids[:, :-1], ids[:, 1:])
         loss.backward()
         results.append([loss, torch.cat([p.grad.flatten() for p in model.parameters()])])
-    assert model.kernels == Kernels(KERNELS.exponentiate, rotary_triton.norm_rotate, mlp_triton.relu2_mlp)
+    assert model.kernels == Kernels(KERNELS.sum_exp, rotary_triton.norm_rotate, mlp_triton.relu2_mlp)
     for wanted, got in zip(*results, strict=True):
         assert_close(got, wanted.double(), torch.float32)
 

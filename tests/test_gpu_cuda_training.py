@@ -45,10 +45,10 @@ def test_the_last_rows_past_two_to_the_31(name):
     def normal(*shape, dtype=torch.bfloat16):
         return torch.randn(shape, device=DEVICE, dtype=dtype)
 
-    if name == "exponentiate":
+    if name == "sum_exp":
         skip = torch.full((43008,), 7, dtype=torch.int32, device=DEVICE)
         x, rest = normal(43008, 50304), [normal(50304, dtype=torch.float32), skip, 15.0]
-        wanted = choice.Kernels().exponentiate(x[-4:], rest[0], skip[-4:], 15.0)[1:]
+        wanted = choice.Kernels().sum_exp(x[-4:], rest[0], skip[-4:], 15.0)[1:]
         got = choice.load(name)(x, *rest)[1:]
     else:
         if name == "norm_rotate":

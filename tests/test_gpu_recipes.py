@@ -50,7 +50,7 @@ class Watch(TorchDispatchMode):
 def on_meta(recipe, *settings):
     config = load([recipe, "model.kernels=triton", *settings])
     with torch.device("meta"):
-        return config, GPT(config.model, 50257, config.train.seq_len, torch.bfloat16, config.optim.sparse_roles())
+        return config, GPT(config.model, 50257, config.train.seq_len, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("recipe", "count"), [("baselines/track3", 162_354_816), ("baselines/nanogpt", 124_373_760)])
@@ -79,10 +79,9 @@ def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows, atte
         candidates = (
             Candidates(torch.empty(16, stage.candidates).long(), torch.empty(50257)) if stage.candidates else None
         )
-    model.sparse = ()  # meta tensors have no sparse gradients
     with Watch() as watch:
         model(ids[:, :-1], ids[:, 1:], stage.window, candidates, segments).backward()
-    ours = {"exponentiate_", "norm_rotate", "norm_rotate_backward"}
+    ours = {"sum_exp_", "norm_rotate", "norm_rotate_backward"}
     ours |= {"fp8_product"} if fp8 else {"relu2_mlp", "relu2_backward"}
     assert {f"gpt_speedrun::{name}" for name in ours} <= watch.operations
     assert ("gpt_speedrun::fp8_product" in watch.operations) == (fp8 or not stage.candidates)  # no sampled FP8 head
@@ -110,7 +109,7 @@ def test_the_fused_head_holds_under_a_quarter_of_plain_logits():
     with torch.device("meta"):
         x = torch.empty(65536, 768, dtype=torch.bfloat16, requires_grad=True)
         weight, targets = torch.empty(50304, 768, requires_grad=True), torch.empty(65536, dtype=torch.int64)
-    kernels = choice.Kernels(exponentiate=choice.load("exponentiate"))
+    kernels = choice.Kernels(sum_exp=choice.load("sum_exp"))
     with Watch() as watch:
         head_loss(x, weight, None, targets, 50257, 15.0, kernels).backward()
     plain = 65536 * 50304 * 2 * 2  # the logits and their gradient, in bf16

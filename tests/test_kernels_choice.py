@@ -155,7 +155,7 @@ def test_a_broken_kernel_is_replaced_and_the_others_stay(broken, reason, h100, m
     monkeypatch.setattr(trials, "nanoseconds", ticking(-1))
     h100["norm_rotate"], model, held = broken, small(attention="sdpa"), trials_in(tmp_path)
     model.accelerate(False, choose=held.choose)
-    assert model.kernels == Kernels(exponentiate=h100["exponentiate"], relu2_mlp=h100["relu2_mlp"])
+    assert model.kernels == Kernels(sum_exp=h100["sum_exp"], relu2_mlp=h100["relu2_mlp"])
     assert held.notices == [f"norm_rotate: triton is not used: {reason}"]
 
 

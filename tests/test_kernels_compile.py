@@ -22,7 +22,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def loss(cap):
-    return cross_entropy_triton.exponentiate(
+    return cross_entropy_triton.sum_exp(
         empty(16, 50304), empty(50304, dtype=torch.float32), empty(16, dtype=torch.int32), cap
     )
 

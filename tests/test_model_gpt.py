@@ -106,7 +106,7 @@ def test_folding_a_row_into_spans_equals_masking_them():
 def test_recall_finds_what_followed_the_latest_match_in_the_document(row):
     model, ids = GPT(replace(EVERYTHING, layers=2, recall=3), VOCAB, 64), torch.tensor([row, row[::-1]])
     documents = (ids == VOCAB - 1).cumsum(1)
-    for n, (_, found) in enumerate(model.look_up(ids, documents, 0).hints[:3], 1):
+    for n, (_, found) in enumerate(model.embed(ids, documents, 0).hints[:3], 1):
         for t in range(len(row)):
             same = (s for s in range(n - 1, t) if row[s - n + 1 : s + 1] == row[t - n + 1 : t + 1])
             earlier = [s for s in same if documents[0, s] == documents[0, t]]
@@ -128,7 +128,7 @@ def test_the_host_knows_which_rows_of_each_table_a_batch_will_train(config):
 def test_the_first_bias_predicts_the_counts():
     model, counts = GPT(replace(EVERYTHING, softcap=0), VOCAB, 64), 1000 * torch.arange(1, VOCAB + 1)
     model.initialise(0)
-    model.start_bias(counts)
+    hints.set_unigram_bias(model.head.weight, counts)
     torch.testing.assert_close(model.logits(text())[1, 60].softmax(0), counts / counts.sum(), atol=0, rtol=1e-3)
 
 

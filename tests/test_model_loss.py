@@ -10,7 +10,7 @@ from stand_ins import fp8_on_cpu
 from gpt_speedrun.model import loss
 from gpt_speedrun.model.kernels.choice import Kernels
 from gpt_speedrun.model.kernels.fp8 import fp8_projection
-from gpt_speedrun.model.sampler import Candidates, CandidateSampler, inclusion_chances
+from gpt_speedrun.model.sampler import Candidates, CandidateSampler, inclusion_probabilities
 
 CPU = torch.device("cpu")
 
@@ -20,10 +20,10 @@ def formula(x, weight, bias, targets, vocab_size, cap, candidates):
     for i, (row, target) in enumerate(zip(x, targets.tolist(), strict=True)):
         z = (weight @ row + (0 if bias is None else bias))[:vocab_size]
         z = cap * z / (z**2 + cap**2).sqrt() if cap else z
-        rivals = range(vocab_size) if candidates is None else {target, *candidates.ids[i % 3].tolist()}
-        z = z if candidates is None else z - candidates.log_chance
+        negatives = range(vocab_size) if candidates is None else {target, *candidates.ids[i % 3].tolist()}
+        z = z if candidates is None else z - candidates.log_probability
         if target >= 0:
-            total = total + z[list(rivals)].logsumexp(0) - z[target]
+            total = total + z[list(negatives)].logsumexp(0) - z[target]
     return total
 
 
@@ -102,7 +102,7 @@ def test_fp8_changes_training_a_little_and_validation_not_at_all(monkeypatch):
 @given(st.lists(st.integers(0, 10) | st.integers(0, 10**6), min_size=2, max_size=60), st.data())
 def test_a_draw_is_as_many_distinct_tokens_as_asked_for(counts, data):
     size, counts = data.draw(st.integers(1, len(counts) - 1)), np.array(counts)
-    chances = inclusion_chances(counts, size)
+    chances = inclusion_probabilities(counts, size)
     assert chances.sum() == pytest.approx(size)
     assert 0 < chances.min() <= chances.max() <= 1
     assert (np.diff(chances[counts.argsort()]) >= 0).all()
@@ -114,14 +114,14 @@ def test_each_token_comes_as_often_as_its_stated_chance():
     seen = np.bincount(
         np.concatenate([sampler.draw(step, 4).ids[step % 4].numpy() for step in range(draws)]), minlength=40
     )
-    chances = sampler.draw(0, 4).log_chance.exp().numpy()
+    chances = sampler.draw(0, 4).log_probability.exp().numpy()
     assert chances[0] == 1
     assert (abs(seen - draws * chances) <= 4 * np.sqrt(draws * chances * (1 - chances))).all()
 
 
 def test_a_steps_sets_cover_the_vocabulary_evenly():
-    ids, log_chance = CandidateSampler(1000 // np.arange(1, 41), 10, 0, CPU).draw(0, 64)
-    assert (ids.flatten().bincount(minlength=40) - len(ids) * log_chance.exp()).abs().max() <= 1
+    ids, log_probability = CandidateSampler(1000 // np.arange(1, 41), 10, 0, CPU).draw(0, 64)
+    assert (ids.flatten().bincount(minlength=40) - len(ids) * log_probability.exp()).abs().max() <= 1
 
 
 def test_a_draw_depends_on_the_seed_and_the_step_alone():

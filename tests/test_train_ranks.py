@@ -129,8 +129,9 @@ def test_a_full_size_step_with_sparse_tables_reads_nothing_back(size):
     """A meta tensor has no values, so any read of one raises."""
     config = load(["fineweb", "model.ngrams=3", "optim.embedding.use=row_adam", "optim.clip=1"])
     with torch.device("meta") as meta:
-        model = GPT(config.model, 50257, config.train.seq_len, torch.bfloat16, config.optim.sparse_roles())
+        model = GPT(config.model, 50257, config.train.seq_len, torch.bfloat16)
     router = Router(model.roles(), config.optim, collectives=CountedCollectives(size), dtype=torch.bfloat16)
+    model.use_sparse_gradients(n for n, (_, role) in model.roles().items() if role in config.optim.sparse_roles())
     stepped, found = [], {}
     for table in model.parameters():  # autograd copies a sparse gradient, and a copy on meta has no rows
         table.register_hook(lambda grad, table=table: found.update({table: grad}))

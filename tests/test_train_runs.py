@@ -80,7 +80,7 @@ def test_gradients_and_validation_do_not_depend_on_the_split(tmp_path, ranks, mi
     Run(tmp_path / "whole", *step).ends_with(0)
     Run(tmp_path / "split", *step, f"train.micro_tokens={micro_tokens}", ranks=ranks).ends_with(0)
     whole, split = (read_latest(tmp_path / name, print).optim for name in ("whole", "split"))
-    assert whole["blocks.0.up.weight/exp_avg"].norm() > 0
+    assert whole["blocks.0.mlp.up.weight/exp_avg"].norm() > 0
     for name, expected in whole.items():
         assert torch.dist(split[name].double(), expected.double()) <= 1e-5 * expected.double().norm() + 1e-8, name
     assert curve(tmp_path / "split", "val_loss") == pytest.approx(curve(tmp_path / "whole", "val_loss"), abs=1e-5)

@@ -64,7 +64,7 @@ class Cases:
     def compile(self, function: Callable) -> Callable:
         return torch.compile(function, dynamic=False) if self.compiled else function
 
-    def both_ways(self, function: Callable[..., list[Tensor]], *inputs: Tensor | None) -> Run:
+    def forward_backward(self, function: Callable[..., list[Tensor]], *inputs: Tensor | None) -> Run:
         leaves, function = [x.requires_grad_() for x in inputs if x is not None], self.compile(function)
         grads: list[Tensor] = []
 
@@ -80,7 +80,7 @@ class Cases:
         x = self.normal(min(self.rows * self.context, LOGIT_ROWS), self.config.width, std=3)
         return x, self.layer(self.columns, self.config.width)[0]
 
-    def exponentiate(self, function: Callable) -> Run:
+    def sum_exp(self, function: Callable) -> Run:
         (x, weight), offsets, cap = self.head(), self.normal(self.columns, seed=3).float(), self.config.softcap
         offsets[-1:].fill_(-torch.inf)
         skip = (x @ weight.T).argmax(-1).int()
@@ -94,17 +94,17 @@ class Cases:
     def norm_rotate(self, function: Callable) -> Run:
         (rows, time), size = self.batch(), self.config.head_size
         angles, qkv = rotary_angles(time, size).to(self.device), self.normal(rows, time, 3, self.config.heads, size)
-        return self.both_ways(lambda qkv: [function(x, angles) for x in qkv.unbind(2)[:2]], qkv)
+        return self.forward_backward(lambda qkv: [function(x, angles) for x in qkv.unbind(2)[:2]], qkv)
 
     def relu2_mlp(self, function: Callable) -> Run:
         width, hidden = self.config.width, self.config.width * self.config.mlp_ratio
         inputs = self.normal(*self.batch(), width), *self.layer(hidden, width), *self.layer(width, hidden)
-        return self.both_ways(lambda *inputs: [function(*inputs)], *inputs)
+        return self.forward_backward(lambda *inputs: [function(*inputs)], *inputs)
 
     def linear(self, function: Callable) -> Run:
         width = self.config.width
         inputs = self.normal(*self.batch(), width), *self.layer(width * self.config.mlp_ratio, width)
-        return self.both_ways(lambda *inputs: [function(*inputs)], *inputs)
+        return self.forward_backward(lambda *inputs: [function(*inputs)], *inputs)
 
     def attention(self, route: Route) -> Run:
         config, mask, span = self.config, None, self.config.attention_span
@@ -123,7 +123,9 @@ class Cases:
 
         # Long queries make attention sharp, so that one wrong key shows.
         shape = rows, time, config.heads, config.head_size
-        run = self.both_ways(mix, self.normal(*shape, std=3), self.normal(*shape, seed=1), self.normal(*shape, seed=2))
+        run = self.forward_backward(
+            mix, self.normal(*shape, std=3), self.normal(*shape, seed=1), self.normal(*shape, seed=2)
+        )
 
         def activated() -> Sequence[Tensor]:
             route.activate()

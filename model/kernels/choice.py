@@ -18,7 +18,7 @@ from .routes import Route, fitting
 # The largest difference from the twin, as a share of the twin's largest value.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.03}
 FP8_TOLERANCE = 0.15
-TRITON_MODULES = {"exponentiate": "cross_entropy_triton", "norm_rotate": "rotary_triton", "relu2_mlp": "mlp_triton"}
+TRITON_MODULES = {"sum_exp": "cross_entropy_triton", "norm_rotate": "rotary_triton", "relu2_mlp": "mlp_triton"}
 
 Choose = Callable[..., str]  # holds a trial, as `harness.trials.Trials.choose` does
 
@@ -27,12 +27,16 @@ Choose = Callable[..., str]  # holds a trial, as `harness.trials.Trials.choose` 
 class Kernels:
     """What a model computes with. The defaults are the twins."""
 
-    exponentiate: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]] = cross_entropy.exponentiate
+    sum_exp: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]] = cross_entropy.sum_exp
     norm_rotate: Callable[[Tensor, Tensor], Tensor] = rotary.norm_rotate
     relu2_mlp: Callable[..., Tensor] = mlp.relu2_mlp
     projection: Callable[[Tensor], fp8.Projection] = fp8.projection
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # in the blocks
     attention: Route = Route()  # noqa: RUF009  it is frozen
+
+    def mlp(self, *inputs: Any) -> Tensor:
+        """`relu2_mlp`, with FP8 products if `linear` has them."""
+        return self.relu2_mlp(*inputs) if self.linear is F.linear else mlp.relu2_mlp(*inputs, linear=self.linear)
 
 
 def untried(name: str, runs: Mapping[str, Run], *, timed: bool, **_: object) -> str:
@@ -79,28 +83,28 @@ def choose_kernels(cases: Cases, choose: Choose) -> Kernels:
     config, card, chosen = cases.config, capability(cases.device), dict[str, Any]()
     modern = card >= (8, 0) and cases.dtype == torch.bfloat16
 
-    def contest(name: str, field: str, plain: str, fast: str, wanted: bool, **terms: object) -> None:
+    def trial(name: str, field: str, plain: str, fast: str, wanted: bool, **terms: object) -> None:
         runs = {plain: deferred(getattr(cases, field), partial(getattr, Kernels(), field))}
         if wanted:
             runs[fast] = deferred(getattr(cases, field), partial(load, field))
         if choose(name, runs, shapes=cases.shapes(), **terms) == fast:
             chosen[field] = load(field)
 
-    def narrow(name: str, field: str, wanted: bool) -> None:
+    def fp8_trial(name: str, field: str, wanted: bool) -> None:
         """FP8 changes the maths, so the config decides on it and a clock never does."""
         wanted = wanted and modern and card >= (8, 9) and config.width % fp8.ALIGNMENT == 0
-        contest(name, field, "off", "on", wanted, tolerance=FP8_TOLERANCE, timed=False)
+        trial(name, field, "off", "on", wanted, tolerance=FP8_TOLERANCE, timed=False)
 
     def kernel(name: str, field: str, used: bool) -> None:
         forced = config.kernels == "triton"
         terms = {"timed": not forced, "forced_by": "model.kernels=triton" if forced else None}
         wanted = used and (forced or (config.kernels == "auto" and modern))
-        contest(name, field, "torch", "triton", wanted, tolerance=TOLERANCE[cases.dtype], **terms)
+        trial(name, field, "torch", "triton", wanted, tolerance=TOLERANCE[cases.dtype], **terms)
 
     attention = choose_attention(cases, choose)
-    narrow("fp8_head", "projection", config.fp8_head)
-    narrow("fp8_blocks", "linear", config.fp8 and config.attention_width % fp8.ALIGNMENT == 0)
-    kernel("loss", "exponentiate", True)
+    fp8_trial("fp8_head", "projection", config.fp8_head)
+    fp8_trial("fp8_blocks", "linear", config.fp8 and config.attention_width % fp8.ALIGNMENT == 0)
+    kernel("loss", "sum_exp", True)
     kernel("norm_rotate", "norm_rotate", config.qk_norm and config.positions == "rotary")
     kernel("mlp", "relu2_mlp", config.activation == "relu2" and "linear" not in chosen)
     return Kernels(**chosen, attention=attention)

@@ -5,10 +5,10 @@ For logits z [..., rows, columns] and offsets [..., columns], let y = cap(z) + o
 
     shift    the maximum of y, or 0 under a softcap, which already keeps exp(y) in range
     total    Σ exp(y - shift)
-    slopes   exp(y - shift) · cap′(z), the derivative of `total` in z, in z's dtype
+    derivatives   exp(y - shift) · cap′(z), the derivative of `total` in z, in z's dtype
 
 Nothing is divided by the total here. The caller folds that into the far smaller matrices on either side, so capped
-logits are read once. The Triton version writes the slopes over z.
+logits are read once. The Triton version writes the derivatives over z.
 """
 
 import math
@@ -27,15 +27,15 @@ def softcap(z: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     return z * ratio, ratio * ratio * ratio
 
 
-def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
+def sum_exp(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
     fused, rows = torch.compiler.is_compiling(), max(1, CACHED // offsets.numel())
     if z.is_cpu and not fused and z.size(-2) > rows:
         pieces = zip(z.split(rows, -2), skip.split(rows, -1), strict=True)
-        shifts, totals, slopes = zip(*(exponentiate(part, offsets, at, cap) for part, at in pieces), strict=True)
-        return torch.cat(shifts, -1), torch.cat(totals, -1), torch.cat(slopes, -2)
+        shifts, totals, derivatives = zip(*(sum_exp(part, offsets, at, cap) for part, at in pieces), strict=True)
+        return torch.cat(shifts, -1), torch.cat(totals, -1), torch.cat(derivatives, -2)
 
     wide = z.to(offsets.dtype)
-    y, slope = softcap(wide, cap) if cap else (wide, None)
+    y, derivative = softcap(wide, cap) if cap else (wide, None)
     y = y + offsets[..., None, :]
     shift = torch.zeros_like(y[..., 0]) if cap else y.amax(-1)
     # On an AMD CPU, PyTorch's exp2 is four times as fast as its exp.
@@ -44,4 +44,4 @@ def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[
         terms = torch.where(torch.arange(z.size(-1), dtype=skip.dtype, device=z.device) != skip, terms, 0.0)
     else:
         terms.scatter_reduce_(-1, skip.clamp_min(0).long(), (skip < 0).to(terms.dtype), "prod")
-    return shift, terms.sum(-1), (terms if slope is None else terms * slope).to(z.dtype)
+    return shift, terms.sum(-1), (terms if derivative is None else terms * derivative).to(z.dtype)

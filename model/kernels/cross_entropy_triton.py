@@ -1,4 +1,4 @@
-"""The loss's pass over a chunk of logits, written back in place. The twin is `cross_entropy.exponentiate`."""
+"""The loss's pass over a chunk of logits, written back in place. The twin is `cross_entropy.sum_exp`."""
 
 import torch
 import triton
@@ -39,8 +39,8 @@ def loss_kernel(  # type: ignore[no-untyped-def]
     tl.store(totals + row, tl.sum(total, 0))
 
 
-@torch.library.custom_op("gpt_speedrun::exponentiate_", mutates_args=("z",))
-def exponentiate_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+@torch.library.custom_op("gpt_speedrun::sum_exp_", mutates_args=("z",))
+def sum_exp_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     rows, columns = z.shape[-2:]
     grid = rows, offsets.numel() // columns
     shifts, totals = offsets.new_empty(skip.shape), offsets.new_empty(skip.shape)
@@ -49,12 +49,10 @@ def exponentiate_(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple
     return shifts, totals
 
 
-exponentiate_.register_fake(
-    lambda z, offsets, skip, cap: (offsets.new_empty(skip.shape), offsets.new_empty(skip.shape))
-)
+sum_exp_.register_fake(lambda z, offsets, skip, cap: (offsets.new_empty(skip.shape), offsets.new_empty(skip.shape)))
 
 
-def exponentiate(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
+def sum_exp(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
     z = z.contiguous()
-    shifts, totals = exponentiate_(z, offsets.contiguous(), skip.contiguous(), cap)
+    shifts, totals = sum_exp_(z, offsets.contiguous(), skip.contiguous(), cap)
     return shifts, totals, z

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range more than the third bit
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range more than the third bit
 ALIGNMENT = 16  # of both sides of a product's second operand
 
 Projection = Callable[[Tensor], Tensor]
 
 
-def quantise(x: Tensor, dtype: torch.dtype = PRECISE) -> tuple[Tensor, Tensor]:
+def quantise(x: Tensor, dtype: torch.dtype = E4M3) -> tuple[Tensor, Tensor]:
     """x in FP8, and the scale that restores it, which follows x's largest entry."""
     scale = (torch.linalg.vector_norm(x, torch.inf).float() / torch.finfo(dtype).max).clamp_min(1e-20)
     return (x.float() / scale).to(dtype), scale
@@ -40,8 +40,8 @@ def fp8_projection(weight: Tensor) -> Projection:
     """The same in FP8, with the weight rounded once for all calls. A sampled softmax's stack stays as it is."""
     if weight.ndim > 2 or any(side % ALIGNMENT for side in weight.shape):
         return projection(weight)
-    narrow, scale = quantise(weight)
-    return lambda x: product(*quantise(x), narrow, scale, x.dtype, True)
+    quantised, scale = quantise(weight)
+    return lambda x: product(*quantise(x), quantised, scale, x.dtype, True)
 
 
 class Product(torch.autograd.Function):
@@ -56,10 +56,10 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, x_scale, weight, weight_scale = ctx.saved_tensors
-        narrow, scale = quantise(grad, WIDE)
+        quantised, scale = quantise(grad, E5M2)
         # The transposes are copied here, where the compiler can fuse them with the rounding.
-        x_grad = product(narrow, scale, weight.T.contiguous(), weight_scale, grad.dtype, False)
-        return x_grad, product(narrow.T.contiguous(), scale, x.T.contiguous(), x_scale, grad.dtype, False)
+        x_grad = product(quantised, scale, weight.T.contiguous(), weight_scale, grad.dtype, False)
+        return x_grad, product(quantised.T.contiguous(), scale, x.T.contiguous(), x_scale, grad.dtype, False)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,7 @@
-"""The MLP with a ReLU² nonlinearity, in plain PyTorch."""
+"""The MLP with a ReLU² nonlinearity, in plain PyTorch. This is what the Triton kernel is checked against.
+
+To try another MLP, edit `MLP` in model/layers.py.
+"""
 
 from collections.abc import Callable
 
@@ -14,4 +17,4 @@ def relu2_mlp(
     down_bias: Tensor | None,
     linear: Callable[..., Tensor] = F.linear,
 ) -> Tensor:
-    return linear(linear(x, up, up_bias).relu_().square(), down, down_bias)
+    return linear(linear(x, up, up_bias).relu_().square().to(x.dtype), down, down_bias)

@@ -8,7 +8,7 @@ RMS_EPSILON = 1e-6
 
 
 def rms(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)
+    return F.rms_norm(x, x.shape[-1:], eps=RMS_EPSILON).to(x.dtype)  # CUDA's autocast gives fp32
 
 
 def rotary_angles(context: int, head_dim: int) -> Tensor:

@@ -31,14 +31,14 @@ class Route:
             else:
                 attention.restore_flash_attention_impl()
 
-    def capacity(self, tokens: np.ndarray | Tensor, span: int, opener: int | None) -> int:
-        """Room for the segments of `tokens` [rows, time], in which each `opener` starts a document. 0 if not needed."""
+    def capacity(self, tokens: np.ndarray | Tensor, span: int, separator: int | None) -> int:
+        """Room for the segments of `tokens` [rows, time], where each `separator` starts a document; 0 if unused."""
         if self.masks != "varlen":
             return 0
         rows, time = tokens.shape
         count = rows * -(-time // (span or time))
-        if opener is not None:
-            count += max(int((tokens == opener).sum()), rows * (time // SHORT_DOCUMENT - 1))
+        if separator is not None:
+            count += max(int((tokens == separator).sum()), rows * (time // SHORT_DOCUMENT - 1))
         return 1 << (count - 1).bit_length()
 
     def mask(self, documents: Tensor, window: int, span: int, capacity: int, start: int = 0) -> Mask:
@@ -50,9 +50,9 @@ class Route:
 
             return segment_mask(documents, window, capacity)
         # A tensor, so that one compiled graph serves every window.
-        reach = torch.full((), window, dtype=torch.int32, device=documents.device)
+        width = torch.full((), window, dtype=torch.int32, device=documents.device)
         return (
-            block_mask(documents, reach) if self.masks == "flex" and not start else dense_mask(documents, reach, start)
+            block_mask(documents, width) if self.masks == "flex" and not start else dense_mask(documents, width, start)
         )
 
 

@@ -42,6 +42,22 @@ def test_a_cut_checkpoint_is_passed_over_with_a_warning(tmp_path):
         checkpoint.read_latest(tmp_path, warnings.append)
 
 
+def test_format_1_names_move_under_attention_and_the_mlp(tmp_path, monkeypatch):
+    moved = {"qkv.bias": "attention.", "out.weight": "attention.", "value_mix": "attention.", "up.weight": "mlp."}
+    moved |= {"down.bias": "mlp.", "mlp_norm.gain": "", "ngram_mix": "", "upper.weight": ""}
+    names = {f"blocks.11.{old}": f"blocks.11.{module}{old}" for old, module in moved.items()} | {"token": "token"}
+
+    def state(names):
+        return [{name + key: torch.tensor(i) for i, name in enumerate(names)} for key in ("", "/exp_avg")]
+
+    for version, wanted in (2, names), (1, names.values()):
+        with monkeypatch.context() as patch:
+            patch.setattr(checkpoint, "FORMAT", version)
+            checkpoint.write(tmp_path / "weights", checkpoint.Checkpoint(1, 0.0, *state(names)))
+        read = checkpoint.read(tmp_path / "weights")
+        assert [read.model, read.optim] == state(wanted)
+
+
 def test_a_later_format_is_refused_rather_than_passed_over(tmp_path, monkeypatch):
     checkpoint.save(tmp_path, at(1), keep=2)
     with monkeypatch.context() as patch:

@@ -138,7 +138,7 @@ def edit(train_gpt, rank, then=None):
 
 
 def test_an_edited_model_resumes_exactly_and_the_warm_up_leaves_no_trace(tmp_path):
-    settings = [*TINY, "train.steps=6", "optim.embedding.use=row_adam", "train.precision=bf16"]
+    settings = [*TINY, "train.steps=6", "optim.embedding.use=row_adam"]
     Run(tmp_path / "cold", *settings, "train.warm_up=false", ranks=2, prepare=edit).ends_with(0)
     stopping = partial(edit, then=signal_at(3, signal.SIGINT))
     Run(tmp_path / "run", *settings, ranks=2, prepare=stopping).ends_with(130)

@@ -36,7 +36,8 @@ class Kernels:
 
     def mlp(self, *inputs: Any) -> Tensor:
         """`relu2_mlp`, with FP8 products if `linear` has them."""
-        return self.relu2_mlp(*inputs) if self.linear is F.linear else mlp.relu2_mlp(*inputs, linear=self.linear)
+        with torch.autocast("cuda", enabled=False):  # which would square in fp32
+            return self.relu2_mlp(*inputs) if self.linear is F.linear else mlp.relu2_mlp(*inputs, linear=self.linear)
 
 
 def untried(name: str, runs: Mapping[str, Run], *, timed: bool, **_: object) -> str:

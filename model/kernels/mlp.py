@@ -17,4 +17,4 @@ def relu2_mlp(
     down_bias: Tensor | None,
     linear: Callable[..., Tensor] = F.linear,
 ) -> Tensor:
-    return linear(linear(x, up, up_bias).relu_().square().to(x.dtype), down, down_bias)
+    return linear(linear(x, up, up_bias).relu_().square(), down, down_bias)

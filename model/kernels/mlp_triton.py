@@ -103,7 +103,6 @@ def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
 forward.register_fake(lambda x, up, _, down, __: (x.new_empty(len(x), len(down)), x.new_empty(len(x), len(up))))
 relu2_backward.register_fake(lambda grad, down, hidden: hidden.new_empty(hidden.shape))
 forward.register_autograd(backward, setup_context=save)
-forward.register_autocast("cuda", torch.bfloat16)
 
 
 def relu2_mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:

@@ -37,7 +37,8 @@ class Kernels:
     def mlp(self, *inputs: Any) -> Tensor:
         """`relu2_mlp`, with FP8 products if `linear` has them."""
         with torch.autocast("cuda", enabled=False):  # which would square in fp32
-            return self.relu2_mlp(*inputs) if self.linear is F.linear else mlp.relu2_mlp(*inputs, linear=self.linear)
+            function = self.relu2_mlp if self.linear is F.linear else partial(mlp.relu2_mlp, linear=self.linear)
+            return function(*inputs)
 
 
 def untried(name: str, runs: Mapping[str, Run], *, timed: bool, **_: object) -> str:

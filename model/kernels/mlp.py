@@ -1,4 +1,7 @@
-"""The MLP with a ReLU² nonlinearity, in plain PyTorch."""
+"""The MLP with a ReLU² nonlinearity, in plain PyTorch. This is what the Triton kernel is checked against.
+
+To try another MLP, edit `MLP` in model/layers.py.
+"""
 
 from collections.abc import Callable
 

@@ -24,7 +24,7 @@ from torch.profiler import record_function
 from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.data import Corpus, open_corpus, would_read
 from gpt_speedrun.data.cache import cache_folder
-from gpt_speedrun.harness import checkpoint, collector, device, memory
+from gpt_speedrun.harness import checkpoint, collector, device, memory, probe
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError, one_line_exit
@@ -35,7 +35,8 @@ from gpt_speedrun.harness.plan import Plan, Stage, micro_batches, split
 from gpt_speedrun.harness.progress import say, warn
 from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
-from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing
+from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name
+from gpt_speedrun.harness.source import Source
 from gpt_speedrun.harness.summary import verdict
 from gpt_speedrun.harness.trials import Trials, fingerprint
 from gpt_speedrun.model.evaluate import predicted_counts
@@ -62,12 +63,15 @@ class Parts(NamedTuple):
     trials: Trials
     graphs: Graphs
     passes: Callable[..., Tensor]  # `passes` below, on this model
+    plain: GPT  # the same weights in fp32, with no fast path
+    source: Source
 
 
 @contextmanager
 def set_up(config: Config) -> Iterator[Parts]:
     """Open the data, join the other ranks, and build the model and its optimizers."""
     device.tune_process(config.train.deterministic)
+    source = Source(ROOT)
     ranks = Ranks.from_environment()
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
     corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)
@@ -80,6 +84,7 @@ def set_up(config: Config) -> Iterator[Parts]:
             network = config.model.plain() if config.train.plain else config.model
             model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype, config.optim.sparse_roles())
         model.initialise(config.seed)
+        plain = probe.plain_view(model)
         router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype)
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
@@ -94,7 +99,7 @@ def set_up(config: Config) -> Iterator[Parts]:
         router.accelerate(compiled and tuned, graphs.capture, trials.choose if tuned else None)
         trials.engine |= {"compile": ("blocks" if blocks else "whole") if compiled else "off", "graphs": "off"}
         captured = graphs.capture(partial(passes, model), differentiates=model.parameters())
-        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, trials, graphs, captured)
+        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, trials, graphs, captured, plain, source)
 
 
 def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
@@ -168,7 +173,7 @@ def validate(parts: Parts, step: int) -> float:
 
 def warm_up(parts: Parts) -> None:
     """Take steps of every shape that the run has, so that nothing compiles on the clock. Then undo them."""
-    config, ranks, plan, _, model, router, micro_rows, trials, graphs, _ = parts
+    config, ranks, plan, _, model, router, micro_rows, trials, graphs, *_ = parts
 
     def rehearse() -> list[Tensor]:
         samplers, steps = count_tokens(parts, 0), [0] * router.warmup_steps + [stage.start for stage in plan.stages[1:]]
@@ -185,7 +190,8 @@ def warm_up(parts: Parts) -> None:
         trials.engine["compile"] = "partly"
     if device.choose_graphs(config.train, ranks.device):
         work = [(stage.rows, stage.window, stage.candidates) for stage in plan.stages], config.train.seq_len, micro_rows
-        graphs.try_out(rehearse, trials, shapes=(config.model, router.routes, work, model.dtype, source_listing(ROOT)))
+        shapes = config.model, router.routes, work, model.dtype, parts.source.fingerprint()
+        graphs.try_out(rehearse, trials, shapes=shapes)
 
 
 def save(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> None:
@@ -193,6 +199,7 @@ def save(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) 
     record.summarise()  # the logs reach the disk first, so that they are never behind a checkpoint
     with parts.router.whole_weights():
         state = checkpoint.Checkpoint(done, seconds, parts.model.state_dict(), parts.router.state_dict())
+        state.probe = parts.ranks.on_first(lambda: probe.outputs(parts.plain)) or {}
         parts.ranks.on_first(lambda: checkpoint.save(path, state, parts.config.train.keep_checkpoints))
 
 
@@ -278,10 +285,10 @@ def train(config: Config) -> int:
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
             return int(previous["status"] == "diverged")
-        saved = checkpoint.resume(path, ranks, warn)
+        saved = checkpoint.resume(path, ranks, parts.plain, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
-        record = Record(folder, config, source_listing(ROOT), about, done) if folder else NoRecord()
+        record = Record(folder, config, parts.source, about, done) if folder else NoRecord()
         machine = f"{ranks.size} × {about['hardware']['device']}, {about['precision']}"
         record.note([f"{machine}, into {path}", router.table()])
 

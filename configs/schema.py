@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from gpt_speedrun.data.config import DataConfig, DataError
 from gpt_speedrun.harness.config import RunConfig, TrainConfig, WandbConfig
 from gpt_speedrun.harness.config_files import build, find_config, read_config, read_overrides
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.files import user_path
+from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS
+from gpt_speedrun.harness.source import original_code_advice
 from gpt_speedrun.model.config import ModelConfig, ModelError
 from gpt_speedrun.optim.config import OptimConfig, OptimError
 
@@ -35,15 +39,28 @@ class Config:
             section.check()
 
 
+def resumed(folder: Path, run_dir: str | None) -> dict[str, Any]:
+    """The settings of the run in `folder`, which can only go on there."""
+    if (folder / WEIGHTS).exists():
+        raise UsageError(f"{folder} is an export and cannot be resumed; to train anew, name its run's {CONFIG}")
+    if not run_dir or user_path(run_dir).resolve() != folder.resolve():
+        raise UsageError(f"{folder} resumes only in place; to repeat it from the start, name {folder / CONFIG}")
+    values = read_config(folder / CONFIG, RECIPES)
+    with original_code_advice(folder, "train"):
+        build(Config, values)
+    return values
+
+
 def load(arguments: Sequence[str]) -> Config:
     """The config for `[CONFIG] [key=value ...]`, where CONFIG is a YAML file, a recipe's name or a run folder."""
     name, overrides = DEFAULT_RECIPE, arguments
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
         name, overrides = arguments[0], arguments[1:]
-    if (saved := Path(name) / "config.yaml").is_file():
-        values = read_config(saved, RECIPES) | {"run.dir": name}
+    changes = read_overrides(overrides, Config)
+    if (Path(name) / CONFIG).is_file():
+        values = resumed(Path(name), changes.get("run.dir", name)) | {"run.dir": name}
     else:
         values = read_config(find_config(name, RECIPES), RECIPES)
-    config = build(Config, values | read_overrides(overrides, Config))
+    config = build(Config, values | changes)
     config.check()
     return replace(config, data=config.data.absolute())

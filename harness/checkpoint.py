@@ -1,14 +1,16 @@
 """Checkpoints: one safetensors file for each saved step, with a checksum over all that it holds.
 
 Weights are keyed `model/<parameter>` and optimizer state `optim/<parameter>/<name>`, whatever the number of ranks.
+The model's outputs on the probe are `probe/<output>`.
 """
 
 import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,9 +19,12 @@ from torch import Tensor
 
 from .errors import UsageError
 from .files import replacing
+from .probe import load_checked
 from .ranks import Ranks
+from .source import original_code_advice
 
 FORMAT = 1
+PARTS = ("model", "optim", "probe")
 
 
 class DamagedCheckpoint(UsageError):
@@ -32,6 +37,7 @@ class Checkpoint:
     train_seconds: float
     model: dict[str, Tensor]
     optim: dict[str, Tensor]
+    probe: dict[str, Tensor] = field(default_factory=dict)
 
 
 def checksum(facts: str, tensors: Mapping[str, Tensor]) -> str:
@@ -49,7 +55,7 @@ def saved_steps(run: Path) -> dict[int, Path]:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    parts = {"model": checkpoint.model, "optim": checkpoint.optim}
+    parts = {part: getattr(checkpoint, part) for part in PARTS}
     tensors = {f"{part}/{name}": t.detach().cpu().contiguous() for part in parts for name, t in parts[part].items()}
     facts = json.dumps({"format": FORMAT, "step": checkpoint.step, "train_seconds": checkpoint.train_seconds})
     path.parent.mkdir(exist_ok=True)
@@ -81,11 +87,11 @@ def read(path: Path) -> Checkpoint:
         raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade gpt-speedrun")
     if metadata.get("crc32") != checksum(metadata["checkpoint"], tensors):
         raise DamagedCheckpoint(f"{path} does not match its checksum")
-    model, optim = (
-        {name.removeprefix(part): t for name, t in tensors.items() if name.startswith(part)}
-        for part in ("model/", "optim/")
+    model, optim, probe = (
+        {name.removeprefix(f"{part}/"): t for name, t in tensors.items() if name.startswith(f"{part}/")}
+        for part in PARTS
     )
-    return Checkpoint(step, seconds, model, optim)
+    return Checkpoint(step, seconds, model, optim, probe)
 
 
 def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
@@ -101,11 +107,16 @@ def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def resume(run: Path, ranks: Ranks, say: Callable[[str], None]) -> Checkpoint | None:
-    """The newest whole checkpoint, read by rank 0 and sent to all. Damaged ones after it are set aside."""
+def resume(run: Path, ranks: Ranks, model: Any, say: Callable[[str], None]) -> Checkpoint | None:
+    """The newest whole checkpoint, read by rank 0 and sent to all. Damaged ones after it are set aside.
+
+    It must first pass its probe on `model`, a plain view, which leaves its weights in rank 0's model.
+    """
 
     def first() -> Checkpoint | None:
-        latest = read_latest(run, say)
+        if latest := read_latest(run, say):
+            with original_code_advice(run, "train"):
+                load_checked(model, latest.model, latest.probe)
         for step, path in saved_steps(run).items():
             if latest and step > latest.step:  # or it would count among those kept
                 path.replace(path.with_suffix(".damaged"))
@@ -114,5 +125,5 @@ def resume(run: Path, ranks: Ranks, say: Callable[[str], None]) -> Checkpoint | 
     saved = ranks.on_first(first)
     if (position := ranks.share((saved.step, saved.train_seconds) if saved else None)) is None:
         return None
-    model, optim = (saved.model, saved.optim) if saved else ({}, {})
-    return Checkpoint(*position, ranks.share_tensors(model), ranks.share_tensors(optim))
+    weights, optim = (saved.model, saved.optim) if saved else ({}, {})
+    return Checkpoint(*position, ranks.share_tensors(weights), ranks.share_tensors(optim))

@@ -1,6 +1,5 @@
 """Where a run's metrics go: the run folder, the terminal and wandb."""
 
-import hashlib
 import json
 import secrets
 from collections.abc import Iterable, Mapping
@@ -12,9 +11,17 @@ from .clock import process_seconds
 from .config import RunConfig
 from .config_files import settings, to_yaml
 from .progress import Progress, say
-from .run_folder import RunFolder
+from .run_folder import THEN, RunFolder
+from .source import ARCHIVE, Source, listing
 from .summary import outcome, verdict
 from .tracker import Tracker
+
+
+def followed_by(history: str | None, now: str) -> str:
+    """A fact's values over a run's resumes, ending with `now`."""
+    if not history:
+        return now
+    return history if history.rpartition(THEN)[2] == now else f"{history}{THEN}{now}"
 
 
 class NoRecord:
@@ -38,12 +45,13 @@ class Record(NoRecord):
     there is `interrupted`, which is then the truth if the process is killed.
     """
 
-    def __init__(self, folder: RunFolder, config: Any, source: str, facts: Mapping[str, Any], done: int) -> None:
+    def __init__(self, folder: RunFolder, config: Any, source: Source, facts: Mapping[str, Any], done: int) -> None:
         previous = folder.previous or {}
-        self.folder, self.train = folder, config.train
+        self.folder, self.train, self.source = folder, config.train, source
         config_yaml = to_yaml(replace(config, run=RunConfig()))  # training from it repeats the run in a new folder
-        self.facts = {"id": previous.get("id", secrets.token_hex(8)), **facts}
-        self.facts["code_fingerprint"] = hashlib.sha256(source.encode()).hexdigest()[:16]
+        self.facts = {"id": previous.get("id", secrets.token_hex(8)), **facts, **source.git}
+        self.earlier_code = previous.get("code_fingerprint") if done else None
+        source.add_user_modules()
         if done and any(previous.get(key) != facts[key] for key in ("world_size", "hardware", "precision")):
             # Its time is now a sum over different machines, and must not be ranked as that of the last.
             self.facts["hardware"] = facts["hardware"] | {"device": f"mixed, ending on {facts['hardware']['device']}"}
@@ -53,7 +61,8 @@ class Record(NoRecord):
         if not previous:
             self.summarise()  # first, because the summary is what marks the folder as a run's
         rule = "=" * 100
-        self.rows = folder.begin(config_yaml, f"{source}{rule}\n{config_yaml}{json.dumps(facts)}\n{rule}\n", done)
+        header = f"{listing(source.trainer)}{rule}\n{config_yaml}{json.dumps(facts)}\n{rule}\n"
+        self.rows = folder.begin(config_yaml, header, done)
         self.tracker = Tracker(config.wandb, folder.path, self.facts["id"], settings(config), say)
         self.progress = Progress(done, self.train.steps)
 
@@ -66,9 +75,8 @@ class Record(NoRecord):
     def ran_with(self, engine: Mapping[str, str]) -> None:
         """Record what really runs. Where the steps before a resume had something else, the summary names both."""
         for name, now in engine.items():
-            history = self.facts["engine"].setdefault(name, now)
-            if history.rpartition(", then ")[2] != now:
-                self.facts["engine"][name] = f"{history}, then {now}"
+            self.facts["engine"][name] = followed_by(self.facts["engine"].get(name), now)
+        self.source.add_user_modules()  # the warm-up may have loaded more
         self.note([f"engine: {', '.join(f'{name}={now}' for name, now in engine.items())}"])
 
     def log(self, row: dict[str, Any]) -> None:
@@ -89,11 +97,26 @@ class Record(NoRecord):
         """Put the record so far on disk."""
         if self.rows:
             self.folder.sync()
+        self.source.add_user_modules()
+        code = followed_by(self.earlier_code, self.source.fingerprint())
+        archived = self.facts.get("code_fingerprint") == code
+        self.facts |= {"code_fingerprint": code, "modules": self.source.modules}
         self.summary = outcome(self.rows, status, self.train.target_loss)
         self.summary["wall_seconds"] = round(self.earlier_seconds + process_seconds(), 2)
         self.summary |= self.facts
         self.summary["mfu"] = mfu(self.summary)
         self.folder.write_summary(self.summary)
+        if not archived:
+            self.keep_source(code)
+
+    def keep_source(self, code: str) -> None:
+        """The archive holds the newest code. What ran before an edit is kept beside it, numbered from 1."""
+        newest = self.folder.path / ARCHIVE
+        if self.earlier_code and code != self.earlier_code:
+            earlier = newest.with_stem(f"source-{self.earlier_code.count(THEN) + 1}")
+            if newest.exists() and not earlier.exists():
+                newest.replace(earlier)
+        self.source.archive(self.folder.path)
 
     def finish(self, status: str, **facts: Any) -> None:
         self.progress.close()

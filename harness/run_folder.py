@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from .errors import UsageError
 from .files import sync, write_text
+from .source import ARCHIVE
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "log.txt"
@@ -30,6 +31,7 @@ FREE_KEYS = (
     "data.source",  # data may move: its fingerprints say whether it is the same
     "data.val_source",
 )
+THEN = ", then "  # in the summary, between the values of a fact that changed on a resume
 STEP_LINE = re.compile(r"step:(\d+)/\d+ ")
 
 
@@ -68,7 +70,7 @@ class RunFolder:
         if path.is_file():
             raise UsageError(f"run.dir={path} is a file; name a new folder")
         if not (path / SUMMARY).exists():
-            for name in (CONFIG, METRICS, LOG, "checkpoints"):
+            for name in (CONFIG, METRICS, LOG, ARCHIVE, "checkpoints"):
                 if (path / name).exists():
                     raise UsageError(f"{path} is not a run folder and has a {name} of its own; choose a new run.dir")
         path.mkdir(parents=True, exist_ok=True)
@@ -82,9 +84,10 @@ class RunFolder:
 
     def refuse_other_run(self, saved: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
         """Refuse unless the folder's settings and those asked for, both by dotted key, describe one run."""
-        for key, value in saved.items():
-            if value != asked[key] and not f"{key}=".startswith(FREE_KEYS):
-                raise UsageError(f"{self.path} holds a run with {key}={value}, not {asked[key]}; choose a new run.dir")
+        for key in {**saved, **asked}:
+            then, now = saved.get(key, "(unset)"), asked.get(key, "(unset)")
+            if then != now and not f"{key}=".startswith(FREE_KEYS):
+                raise UsageError(f"{self.path} holds a run with {key}={then}, not {now}; choose a new run.dir")
 
     def refuse_other_data(self, facts: Mapping[str, Any]) -> None:
         if self.previous and any(
@@ -121,16 +124,3 @@ class RunFolder:
         self.metrics.close()
         self.log.close()
         self.lock.release()
-
-
-def source_files(root: Path) -> list[Path]:
-    """All the source that trains a model."""
-    folders = ("configs", "data", "harness", "model", "optim")
-    files = [root / "train_gpt.py", *(file for folder in folders for file in sorted((root / folder).rglob("*.py")))]
-    return [file for file in files if file.parent != root / "harness" / "analysis"]
-
-
-def source_listing(root: Path) -> str:
-    """That source as one text, for the top of the log."""
-    files = source_files(root)
-    return "".join(f"# {'-' * 20} {f.relative_to(root).as_posix()}\n{f.read_text(encoding='utf-8')}" for f in files)

@@ -1,22 +1,34 @@
 """What `compare`, `race` and `sweep` share: their flags, and the way from a config to runs that can be launched."""
 
+__lazy_modules__ = [
+    "importlib.metadata",
+    "torch",
+    "gpt_speedrun.data",
+    "gpt_speedrun.harness.analysis.revisions",
+    "gpt_speedrun.harness.analysis.runner",
+]
+
 import shutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
+
+import torch
 
 from gpt_speedrun.configs.schema import Config
-from gpt_speedrun.harness.config_files import settings
+from gpt_speedrun.data import open_corpus
+from gpt_speedrun.harness.analysis.revisions import frozen_source
+from gpt_speedrun.harness.analysis.runner import Entry, Runner, digest, launch_trainer, tell
+from gpt_speedrun.harness.config_files import build, settings
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.harness.plan import Plan
-
-if TYPE_CHECKING:
-    from gpt_speedrun.harness.analysis.runner import Entry, Runner
+from gpt_speedrun.harness.source import ROOT, Source
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -50,7 +62,6 @@ def launch_arguments(parser: ArgumentParser) -> None:
 def count_gpus() -> int:
     if not shutil.which("nvidia-smi"):
         return 0  # without the wait for torch
-    import torch
 
     return torch.cuda.device_count()
 
@@ -64,13 +75,8 @@ class Launcher:
     ranks: int
     first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
 
-    def entry(self, name: str, config: Config) -> "Entry":
+    def entry(self, name: str, config: Config, source: Path | None = None) -> Entry:
         """Checks all that can be checked without a model, and prepares the data."""
-        from importlib.metadata import version
-
-        from gpt_speedrun.data import open_corpus
-        from gpt_speedrun.harness.analysis.runner import Entry, digest, tell
-        from gpt_speedrun.harness.run_folder import source_listing
 
         tokens = Plan(config.train, config.data.vocab_size, self.ranks).tokens(config.train.steps)
         corpus = open_corpus(config.data, config.train.seq_len, tokens, tell)
@@ -80,18 +86,19 @@ class Launcher:
                 f"{name} and {other} validate on different tokens, so their losses cannot be ranked; "
                 "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset"
             )
-        context = [
-            corpus.train_fingerprint,
-            validation,
-            digest(source_listing(self.source)),
-            version("torch"),
-            self.ranks,
-        ]
-        return Entry(name, settings(config) | {"run.dir": None}, str(context))
+        source = source or self.source
+        context = [corpus.train_fingerprint, validation, Source(source).fingerprint(), version("torch"), self.ranks]
+        return Entry(name, settings(config) | {"run.dir": None}, str(context), source)
 
-    def runner(self, kind: str, entries: Sequence["Entry"]) -> "Runner":
+    def entry_in(self, source: Path, name: str, values: Mapping[str, Any]) -> Entry:
+        """The same for another copy of the source, and settings that its code made. This code checks their data."""
+        known = settings(Config())
+        shared = {key: value for key, value in values.items() if key in known and key.startswith(("data.", "train."))}
+        entry = self.entry(name, build(Config, shared), source)
+        return replace(entry, settings={**values, "run.dir": None}, launch=partial(launch_trainer, source, self.ranks))
+
+    def runner(self, kind: str, entries: Sequence[Entry]) -> Runner:
         """Unless --out is given, its folder is named by `entries`, so that the same command comes back to it."""
-        from gpt_speedrun.harness.analysis.runner import Runner, digest, launch_trainer, tell
 
         folder = self.args.out or Path("logs", f"{kind}-{digest([entry.digest() for entry in entries])}")
         folder = user_path(folder)
@@ -102,9 +109,8 @@ class Launcher:
 
 @contextmanager
 def launching(args: Namespace) -> Iterator[Launcher]:
-    from gpt_speedrun.harness.analysis.runner import frozen_source, tell
 
-    with frozen_source(Path(__file__).parents[1]) as source:
+    with frozen_source(ROOT) as source:
         try:
             yield Launcher(args, source, args.ranks or count_gpus() or 1)
         except KeyboardInterrupt:
@@ -112,10 +118,11 @@ def launching(args: Namespace) -> Iterator[Launcher]:
             raise
 
 
-def refuse_idle_keys(keys: Sequence[str], configs: Sequence[Config]) -> None:
-    """Varying a setting of an optimizer that nothing uses would run the same config again and again."""
-    values = [settings(config) for config in configs]
+def refuse_idle_keys(keys: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> None:
+    """Varying a setting of an optimizer that none of `configs` uses would run the same config again and again."""
     for key in keys:
         section, _, optimizer = key.rpartition(".")[0].rpartition(".")
-        if (switch := f"{section}.use") in values[0] and all(value[switch] != optimizer for value in values):
-            raise UsageError(f"{key} has no effect while {switch}={values[0][switch]}; add {switch}={optimizer}")
+        switch = f"{section}.use"
+        used = [config[switch] for config in configs if switch in config]
+        if used and optimizer not in (*used, "args", "schedule"):
+            raise UsageError(f"{key} has no effect while {switch}={used[0]}; add {switch}={optimizer}")

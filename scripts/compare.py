@@ -7,11 +7,26 @@ speedrun compare muon_logs/ soap_logs/             folders of modded-nanogpt's l
 Runs that differ only by seed form a group. Ratios are to the first group.
 """
 
+__lazy_modules__ = [
+    "gpt_speedrun.harness.analysis.comparison",
+    "gpt_speedrun.harness.analysis.groups",
+    "gpt_speedrun.harness.analysis.plot",
+    "gpt_speedrun.harness.analysis.runner",
+    "gpt_speedrun.harness.analysis.runs",
+    "gpt_speedrun.harness.analysis.tables",
+]
+
 import json
 import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from gpt_speedrun.harness.analysis.comparison import compare
+from gpt_speedrun.harness.analysis.groups import group_runs
+from gpt_speedrun.harness.analysis.plot import check_path, draw
+from gpt_speedrun.harness.analysis.runner import tell
+from gpt_speedrun.harness.analysis.runs import read_runs
+from gpt_speedrun.harness.analysis.tables import plain, report
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.scripts._racing import verdict_arguments
@@ -27,16 +42,9 @@ def arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.target is not None and not 0 < args.target < math.inf:
         raise UsageError(f"--target is {args.target}; it must be a positive loss, such as 3.28")
-    from gpt_speedrun.harness.analysis.comparison import compare
-    from gpt_speedrun.harness.analysis.groups import group_runs
-    from gpt_speedrun.harness.analysis.runner import tell
-    from gpt_speedrun.harness.analysis.runs import read_runs
-    from gpt_speedrun.harness.analysis.tables import plain, report
 
     if args.plot:
-        from gpt_speedrun.harness.analysis import plot
-
-        plot.check_path(args.plot)
+        check_path(args.plot)
     paths = [user_path(path) for path in args.run]
     runs, problems = read_runs(paths)
     if not runs:
@@ -48,4 +56,4 @@ def run(args: Namespace) -> None:
     result = compare(groups, args.target, args.alpha) | {"left_out": problems}
     print(json.dumps(result, indent=2) if args.json else report(result))
     if args.plot:
-        plot.draw(groups, result, user_path(args.plot))
+        draw(groups, result, user_path(args.plot))

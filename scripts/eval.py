@@ -3,18 +3,37 @@
 With neither --text nor --hellaswag, the text is the run's own validation slice.
 """
 
+__lazy_modules__ = [
+    "numpy",
+    "tqdm",
+    "gpt_speedrun.data",
+    "gpt_speedrun.data.hellaswag",
+    "gpt_speedrun.data.loader",
+    "gpt_speedrun.harness.device",
+    "gpt_speedrun.harness.progress",
+    "gpt_speedrun.model.evaluate",
+    "gpt_speedrun.scripts.export",
+]
+
 import json
 import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import numpy as np
+from tqdm import tqdm
+
+from gpt_speedrun.data import open_corpus, read_tokens
+from gpt_speedrun.data.hellaswag import questions
+from gpt_speedrun.data.loader import scoring_rows
+from gpt_speedrun.harness.device import tune_process
 from gpt_speedrun.harness.errors import UsageError
-
-if TYPE_CHECKING:
-    from gpt_speedrun.scripts.export import Trained
+from gpt_speedrun.harness.progress import warn
+from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
+from gpt_speedrun.model.evaluate import ending_losses, frequency_bands, total_loss
+from gpt_speedrun.scripts.export import Trained, load
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -28,14 +47,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
-def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
-    import numpy as np
-
-    from gpt_speedrun.data import open_corpus, read_tokens
-    from gpt_speedrun.data.loader import scoring_rows
-    from gpt_speedrun.harness.progress import warn
-    from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
-    from gpt_speedrun.model.evaluate import frequency_bands, total_loss
+def score_text(trained: Trained, args: Namespace) -> dict[str, float]:
 
     model, tokenizer, config = trained
     seq_len = args.seq_len or model.context
@@ -64,11 +76,7 @@ def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
     return figures
 
 
-def score_hellaswag(trained: "Trained", args: Namespace) -> dict[str, float]:
-    from tqdm import tqdm
-
-    from gpt_speedrun.data.hellaswag import questions
-    from gpt_speedrun.model.evaluate import ending_losses
+def score_hellaswag(trained: Trained, args: Namespace) -> dict[str, float]:
 
     model, tokenizer, config = trained
     if not (asked := list(islice(questions(args.hellaswag), args.limit))):
@@ -88,8 +96,6 @@ def run(args: Namespace) -> None:
             raise UsageError(f"{option} is {value}; it must be at least 1")
     if args.by_frequency and args.hellaswag is not None:
         raise UsageError("--by-frequency divides the loss on text, and --hellaswag has none; give one of them")
-    from gpt_speedrun.harness.device import tune_process
-    from gpt_speedrun.scripts.export import load
 
     tune_process()
     figures = (score_text if args.hellaswag is None else score_hellaswag)(load(args.run), args)

@@ -1,46 +1,57 @@
-"""Write a run's weights, config and tokenizer to a folder, with no optimizer state.
+"""Write a run's weights, config, tokenizer and code to a folder, with no optimizer state.
 
 from gpt_speedrun.scripts.export import load
 model, tokenizer, config = load("DIR")
 """
 
+__lazy_modules__ = [
+    "torch",
+    "gpt_speedrun.harness",
+    "gpt_speedrun.harness.progress",
+    "gpt_speedrun.model.gpt",
+]
+
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from gpt_speedrun.configs import schema
 from gpt_speedrun.data import Tokenizer
-from gpt_speedrun.harness.config_files import to_yaml
+from gpt_speedrun.harness import checkpoint, probe
+from gpt_speedrun.harness.config_files import build, read_config, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path, write_text
 from gpt_speedrun.harness.plan import Plan
+from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS
-
-if TYPE_CHECKING:
-    from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.harness.source import Source, original_code_advice
+from gpt_speedrun.model.gpt import GPT
 
 
 class Trained(NamedTuple):
-    model: "GPT"
+    model: "GPT"  # in quotes, or NamedTuple would import torch
     tokenizer: Tokenizer
     config: schema.Config
 
 
-def load(folder: str | Path, device: str | None = None) -> Trained:
-    """The model in an export or in a run folder's newest checkpoint, in fp32, on the GPU if there is one."""
+def load(folder: str | Path, device: str | None = None, command: str = "eval") -> Trained:
+    """The model in an export or in a run folder's newest checkpoint, in fp32, on the GPU if there is one.
+
+    The config's `optim` is the default, whatever trained the model. A refusal shows how to run `command` instead.
+    """
     folder = user_path(folder)
     if not folder.exists():
         raise UsageError(f"{folder} does not exist; name the run folder that `train` printed, or an export")
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a run folder or an export: it has no {CONFIG}")
-    config = schema.load([str(folder)])
-
-    import torch
-
-    from gpt_speedrun.harness import checkpoint
-    from gpt_speedrun.harness.progress import warn
-    from gpt_speedrun.model.gpt import GPT
+    values = read_config(folder / CONFIG, schema.RECIPES)
+    with original_code_advice(folder, command):
+        config = build(schema.Config, {key: value for key, value in values.items() if not key.startswith("optim.")})
+        config.check()
+    config.data = config.data.absolute()
 
     exported = (folder / WEIGHTS).exists()
     saved = checkpoint.read(folder / WEIGHTS) if exported else checkpoint.read_latest(folder, warn)
@@ -50,8 +61,9 @@ def load(folder: str | Path, device: str | None = None) -> Trained:
         warn(f"{folder} has not finished; this is its checkpoint at step {saved.step} of {config.train.steps}")
         config.train.windows = [Plan(config.train, config.data.vocab_size, 1).stage(saved.step - 1).window]
     with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")):
-        model = GPT(config.model, config.data.vocab_size, config.train.seq_len)
-    model.load_weights(saved.model)
+        model = GPT(config.model, config.data.vocab_size, config.train.seq_len).eval()
+    with original_code_advice(folder, command):
+        probe.load_checked(model, saved.model, saved.probe)
     tokenizer = Tokenizer.load(folder) if exported else Tokenizer(config.data.vocab_size)
     return Trained(model.requires_grad_(False), tokenizer, config)
 
@@ -65,12 +77,14 @@ def run(args: Namespace) -> None:
     out = user_path(args.out)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} is not empty; name a new folder with --out")
-    model, tokenizer, config = load(args.run, "cpu")
-
-    from gpt_speedrun.harness import checkpoint
+    model, tokenizer, config = load(args.run, "cpu", "export")
 
     tokenizer.save(out)
-    checkpoint.write(out / WEIGHTS, checkpoint.Checkpoint(0, 0.0, model.state_dict(), {}))
+    checkpoint.write(out / WEIGHTS, checkpoint.Checkpoint(0, 0.0, model.state_dict(), {}, probe.outputs(model)))
+    source = Source()
+    source.add_user_modules()
+    source.recipes.clear()  # they may name the owner's files
+    source.archive(out)
     # Only what builds the model: an export is for sharing, and the run's config names its owner's files.
     shape = {
         "seq_len": config.train.seq_len,

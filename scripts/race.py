@@ -3,24 +3,50 @@
 speedrun race quickstart optim.hidden.use=muon,soap,adamw --seeds 3
 speedrun race before.yaml after.yaml train.steps=400     a setting applies to every config
 speedrun race cpu_track my.yaml --fit                    each on its shortest schedule
+speedrun race quickstart --revisions main,.              the working tree against a commit
 
 After an interruption, the same command goes on where it stopped.
 """
 
+__lazy_modules__ = [
+    "gpt_speedrun.harness.analysis.comparison",
+    "gpt_speedrun.harness.analysis.fit",
+    "gpt_speedrun.harness.analysis.groups",
+    "gpt_speedrun.harness.analysis.plot",
+    "gpt_speedrun.harness.analysis.revisions",
+    "gpt_speedrun.harness.analysis.runner",
+    "gpt_speedrun.harness.analysis.tables",
+]
+
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import combinations
+from pathlib import Path
+from typing import Any
 
-from gpt_speedrun.configs.schema import DEFAULT_RECIPE, Config, load
-from gpt_speedrun.harness.analysis.alternatives import grid, overrides, read_words, short_name
+from gpt_speedrun.configs.schema import DEFAULT_RECIPE, load
+from gpt_speedrun.harness.analysis.alternatives import Words, grid, overrides, read_words, short_name
+from gpt_speedrun.harness.analysis.comparison import compare
+from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race, interpolated_race
+from gpt_speedrun.harness.analysis.groups import unique
+from gpt_speedrun.harness.analysis.plot import draw
+from gpt_speedrun.harness.analysis.revisions import WORKING_TREE, frozen_source, settings_in
+from gpt_speedrun.harness.analysis.runner import Entry, tell
+from gpt_speedrun.harness.analysis.tables import report
+from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
+from gpt_speedrun.harness.source import ROOT
 from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching, refuse_idle_keys
 
 
 def arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s CONFIG... [key=value ...] [key=a,b,c ...] [options]"
-    parser.add_argument("word", nargs="+", metavar="CONFIG", help="configs, settings, and settings with alternatives")
+    parser.add_argument("word", nargs="*", metavar="CONFIG", help="configs, settings, and settings with alternatives")
     parser.add_argument("--seeds", type=at_least(1), default=5, metavar="N", help="runs of each config (default: 5)")
+    parser.add_argument("--revisions", metavar="A,B", help="git revisions to race, with . for the working tree")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--fit", action="store_true", help="first find each config's fewest steps to the target")
     length.add_argument(
@@ -29,40 +55,59 @@ def arguments(parser: ArgumentParser) -> None:
     launch_arguments(parser)
 
 
-def contenders(typed: list[str]) -> list[tuple[str, Config]]:
+def command_lines(words: Words) -> list[tuple[str, list[str]]]:
     """Each config with each combination of the alternatives, named by what sets it apart."""
-    words = read_words(typed)
     if words.ranges:
         raise UsageError(f"a race takes alternatives, as in {next(iter(words.ranges))}=a,b; `sweep` takes ranges")
     names, result = words.configs or [DEFAULT_RECIPE], []
     for name in names:
         for values in grid(words.choices):
             label = " ".join(filter(None, [name if names[1:] or not values else "", short_name(values)]))
-            result.append((label, load([name, *words.fixed, *overrides(values)])))
-    refuse_idle_keys(list(words.choices), [config for _, config in result])
+            result.append((label, [name, *words.fixed, *overrides(values)]))
     return result
 
 
+def contenders(args: Namespace, stack: ExitStack) -> list[tuple[str, Path, dict[str, Any]]]:
+    """The name, source and settings of each command line in each revision."""
+    words, result = read_words(args.word), []
+    lines = command_lines(words)
+    for revision in [WORKING_TREE] if args.revisions is None else args.revisions.split(","):
+        source = stack.enter_context(frozen_source(ROOT, revision))
+        title = "working tree" if revision == WORKING_TREE else revision
+        for name, line in lines:
+            if args.revisions is None:
+                result.append((name, source, settings(load(line))))
+                continue
+            try:
+                result.append((f"{title} {name}" if lines[1:] else title, source, settings_in(source, line)))
+            except UsageError as error:
+                raise UsageError(f"{title}: {error}") from None
+    refuse_idle_keys(list(words.choices), [values for _, _, values in result])
+    return result
+
+
+def twins(entries: Sequence[Entry]) -> list[tuple[str, str]]:
+    """The names of each two entries whose revisions give them the same trainer and the same settings."""
+    return [(a.name, b.name) for a, b in combinations(entries, 2) if a.source != b.source and a.digest() == b.digest()]
+
+
 def run(args: Namespace) -> None:
-    names, configs = zip(*contenders(args.word), strict=True)
-    target = configs[0].train.target_loss
-    if target is None or any(config.train.target_loss != target for config in configs):
-        raise UsageError("a race needs one target for all its configs; add train.target_loss=LOSS")
+    if not args.word and args.revisions is None:
+        raise UsageError("there is nothing to race; name configs, key=a,b or --revisions main,.")
     if args.fit and args.seeds < 2:
         raise UsageError("--fit cannot confirm a schedule on one seed; --seeds 5 would work")
-    first = configs[0].seed if args.first_seed is None else args.first_seed
-    seeds = range(first, first + args.seeds)
 
-    from gpt_speedrun.harness.analysis.comparison import compare
-    from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race, interpolated_race
-    from gpt_speedrun.harness.analysis.groups import unique
-    from gpt_speedrun.harness.analysis.plot import draw
-    from gpt_speedrun.harness.analysis.runner import tell
-    from gpt_speedrun.harness.analysis.tables import report
-
-    with launching(args) as launcher:
-        entries = list(map(launcher.entry, unique(names), configs))
+    with ExitStack() as stack:
+        names, sources, configs = zip(*contenders(args, stack), strict=True)
+        target = configs[0]["train.target_loss"]
+        if target is None or any(config["train.target_loss"] != target for config in configs):
+            raise UsageError("a race needs one target for all its configs; add train.target_loss=LOSS")
+        first = configs[0]["seed"] if args.first_seed is None else args.first_seed
+        seeds, launcher = range(first, first + args.seeds), stack.enter_context(launching(args))
+        entries = list(map(launcher.entry_in, sources, unique(names), configs))
         runner = launcher.runner("race", entries)
+        for a, b in twins(entries):
+            tell(f"{a} and {b} have the same trainer and the same settings")
         if args.fit:
             groups, notes = fitted_race(runner, entries, target, seeds, args.alpha)
         elif args.interpolate:
@@ -70,6 +115,10 @@ def run(args: Namespace) -> None:
         else:
             groups, notes = runner.interleave(entries, seeds), []
 
+    code = {group.name: group.runs[0].settings["(code)"] for group in groups}  # which covers the user's own modules
+    for a, b in twins(entries):
+        if code.get(a) == code.get(b):
+            notes.append(f"{a} and {b} are identical, so any difference between them is noise.")
     result = compare(groups, target, args.alpha, ATTEMPTS if args.fit else 1)
     result |= {"notes": result["notes"] + notes, "folder": str(runner.folder)}
     write_text(runner.folder / "race.json", json.dumps(result, indent=2) + "\n")

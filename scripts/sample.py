@@ -1,11 +1,18 @@
 """Continue a prompt with a trained model, printing each token as it comes."""
 
+__lazy_modules__ = [
+    "gpt_speedrun.model.generate",
+    "gpt_speedrun.scripts.export",
+]
+
 from argparse import ArgumentParser, Namespace
 from codecs import iterdecode
 from itertools import islice, takewhile
 from pathlib import Path
 
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.model.generate import generate
+from gpt_speedrun.scripts.export import load
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -23,11 +30,8 @@ def run(args: Namespace) -> None:
             raise UsageError(
                 f"--{option.replace('_', '-')} is {getattr(args, option)}; it must be 0 or more, such as 1"
             )
-    from gpt_speedrun.scripts.export import load
 
-    model, tokenizer, config = load(args.run)
-
-    from gpt_speedrun.model.generate import generate
+    model, tokenizer, config = load(args.run, command="sample")
 
     prompt = [tokenizer.end_of_text, *tokenizer.encode(args.prompt)]
     tokens = generate(model, prompt, config.train.windows[-1], args.temperature, args.top_k, args.seed)

@@ -6,23 +6,31 @@ speedrun sweep quickstart optim.hidden.muon.lr=0.005:0.1:log model.layers=2:6   
 After an interruption, or with more --trials or a wider grid, the same command reuses every finished run.
 """
 
+__lazy_modules__ = [
+    "gpt_speedrun.harness.analysis",
+    "gpt_speedrun.harness.analysis.comparison",
+    "gpt_speedrun.harness.analysis.runner",
+    "gpt_speedrun.harness.analysis.tables",
+]
+
 import json
 import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from gpt_speedrun.configs.schema import DEFAULT_RECIPE, Config, load
+from gpt_speedrun.harness.analysis import sweep
 from gpt_speedrun.harness.analysis.alternatives import Words, grid, overrides, read_words, short_name
+from gpt_speedrun.harness.analysis.comparison import compare
+from gpt_speedrun.harness.analysis.runner import Entry
+from gpt_speedrun.harness.analysis.tables import report, table, wrap
 from gpt_speedrun.harness.config import RunConfig
-from gpt_speedrun.harness.config_files import key_types, to_yaml
+from gpt_speedrun.harness.config_files import key_types, settings, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
 from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching, refuse_idle_keys
-
-if TYPE_CHECKING:
-    from gpt_speedrun.harness.analysis.runner import Entry
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -51,7 +59,7 @@ def check(words: Words) -> list[tuple[dict[str, str], Config]]:
     ends = [{key: repr(span[end]).removesuffix(".0") for key, span in words.ranges.items()} for end in (0, 1)]
     corners = [values | end for values in grid(words.choices) for end in ends[: 2 if words.ranges else 1]]
     loaded = [(values, configured(words, values)) for values in corners]
-    refuse_idle_keys([*words.choices, *words.ranges], [config for _, config in loaded])
+    refuse_idle_keys([*words.choices, *words.ranges], [settings(config) for _, config in loaded])
     return loaded
 
 
@@ -63,13 +71,9 @@ def run(args: Namespace) -> None:
         raise UsageError("--by seconds needs a target; add train.target_loss=LOSS")
     whole = [key for key, kind in key_types(Config) if kind in (int, list[int]) or int in get_args(kind)]
 
-    from gpt_speedrun.harness.analysis import sweep
-    from gpt_speedrun.harness.analysis.comparison import compare
-    from gpt_speedrun.harness.analysis.tables import report, table, wrap
-
     with launching(args) as launcher:
 
-        def make(values: dict[str, str]) -> "Entry":
+        def make(values: dict[str, str]) -> Entry:
             return launcher.entry(short_name(values), configured(words, values))
 
         first = launcher.entry("start", start)

@@ -17,12 +17,13 @@ from simulated import SLOPE, Trainer
 
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES, load
-from gpt_speedrun.harness.analysis import plot, runner
+from gpt_speedrun.harness import source
 from gpt_speedrun.harness.analysis.alternatives import read_words
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
 from gpt_speedrun.harness.analysis.runner import Entry, Runner
 from gpt_speedrun.harness.commands import dispatch
+from gpt_speedrun.scripts import _racing, race
 
 SMALL = ["smoke", "train.steps=100", "train.target_loss=3.05", "data.val_tokens=64"]
 LR = "optim.hidden.muon.lr"
@@ -40,10 +41,10 @@ def text(tmp_path_factory):
 def ask(tmp_path, monkeypatch, capsys, text):
     """Run a command in this process, in an empty folder, on a simulated trainer."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plot, "draw", lambda *arguments: None)
+    monkeypatch.setattr(race, "draw", lambda *arguments: None)
 
     def ask(trainer, command, *words, data=text):
-        monkeypatch.setattr(runner, "launch_trainer", lambda source, ranks, *run: trainer(*run))
+        monkeypatch.setattr(_racing, "launch_trainer", lambda source, ranks, *run: trainer(*run))
         dispatch(scripts, "speedrun", None, [command, *words, *data, "--ranks=1"])
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in words else printed
@@ -90,8 +91,8 @@ def test_a_race_goes_on_where_it_stopped_but_never_with_stale_runs(ask, monkeypa
     assert launches() == 4
     Path("train.txt").write_text("abd " * 999)
     assert launches() == 4
-    files = runner.source_files
-    monkeypatch.setattr(runner, "source_files", lambda root: files(root)[:-1])  # other code
+    files = source.source_files
+    monkeypatch.setattr(source, "source_files", lambda root: files(root)[:-1])  # other code
     assert launches() == 4
 
 
@@ -155,8 +156,8 @@ def test_fit_lengthens_a_schedule_that_fresh_seeds_reject(tmp_path):
 
 def test_the_noise_in_fitted_lengths_names_no_false_winner(tmp_path):
     trainer, winners = Trainer(noise=0.02), 0
-    for race in range(40):
-        groups, _ = fitted_race(Runner(tmp_path, trainer), [entry(f"a{race}"), entry(f"b{race}")], 3.05, range(4))
+    for n in range(40):
+        groups, _ = fitted_race(Runner(tmp_path, trainer), [entry(f"a{n}"), entry(f"b{n}")], 3.05, range(4))
         winners += compare(groups, 3.05, tries=ATTEMPTS)["winner"] is not None
     assert winners <= 3
 
@@ -199,12 +200,12 @@ def test_a_real_race_survives_ctrl_c(tmp_path, text):
     words[words.index("train.steps=12")] = "train.steps=100"
     command = [sys.executable, "-m", "gpt_speedrun.scripts", "race", *words, "--out", str(tmp_path), "--json"]
     environment = os.environ | running.ENVIRONMENT
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, process_group=0) as race:
-        while race.poll() is None and not any("train_loss" in f.read_text() for f in tmp_path.rglob("metrics.jsonl")):
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, process_group=0) as racing:
+        while racing.poll() is None and not any("train_loss" in f.read_text() for f in tmp_path.rglob("metrics.jsonl")):
             time.sleep(0.02)
-        os.killpg(race.pid, signal.SIGINT)
-        said = race.stderr.read()
-    assert race.returncode == 130 and "The same command goes on" in said and "Traceback" not in said
+        os.killpg(racing.pid, signal.SIGINT)
+        said = racing.stderr.read()
+    assert racing.returncode == 130 and "The same command goes on" in said and "Traceback" not in said
 
     result = json.loads(running.run(*command).stdout)
     folders = [Path(row["runs"][0]["path"]) for row in result["groups"]]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from running import ROOT, TINY, curve, python, run, summary
 
-from gpt_speedrun.harness.run_folder import source_files
+from gpt_speedrun.harness.source import source_files
 from gpt_speedrun.optim import class_in
 from gpt_speedrun.optim.config import OptimError
 

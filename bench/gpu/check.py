@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from gpt_speedrun.configs.schema import MISTAKES, load
-from gpt_speedrun.harness.analysis.runner import digest, frozen_source
+from gpt_speedrun.harness.analysis.revisions import frozen_source
+from gpt_speedrun.harness.analysis.runner import digest
 from gpt_speedrun.harness.clock import process_seconds
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path

@@ -15,7 +15,7 @@ ALPHA = 0.05
 TRACK_3_MARGIN, TRACK_3_LOSS_PER_STEP = 0.004, 0.000045
 
 
-class Duel(NamedTuple):
+class TimeRatio(NamedTuple):
     """One group's seconds to the target over another's. An end of the interval is None where there is no bound."""
 
     ratio: float | None
@@ -39,18 +39,18 @@ def compare(
             notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
     rows: list[dict[str, Any]] = [
         _figures(group, target, alpha / tries, engine_keys)
-        | {"differences": own, "not_ranked": _obstacle(group, groups[0])}
+        | {"differences": own, "not_ranked": _why_not_ranked(group, groups[0])}
         for group, own in zip(groups, differences(groups), strict=True)
     ]
     ranked = [(group, row) for group, row in zip(groups, rows, strict=True) if not row["not_ranked"]]
     winner, verdict = None, "These runs have no target loss; --target sets one."
     if target is not None:
         for group, row in ranked[1:] if not rows[0]["not_ranked"] else []:
-            row["ratio_to_first"] = duel(group, groups[0], target, alpha, tries * (len(ranked) - 1))._asdict()
+            row["ratio_to_first"] = time_ratio(group, groups[0], target, alpha, tries * (len(ranked) - 1))._asdict()
         winner, verdict = _verdict(ranked, target, alpha, tries)
-        notes += _track_3_duels(rows)
-        arrivals = [(row["steps_to_target"], row["steps"]) for group, row in ranked if not group.shorter]
-        if any(arrival and arrival["mean"] < 0.8 * steps for arrival, steps in arrivals):
+        notes += _track_3_comparisons(rows)
+        arothers = [(row["steps_to_target"], row["steps"]) for group, row in ranked if not group.shorter]
+        if any(arother and arother["mean"] < 0.8 * steps for arother, steps in arothers):
             notes.append("The target is crossed in mid-schedule, so shorter schedules would be faster; see race --fit.")
     apart = [f" {row['name']} is not ranked: {row['not_ranked']}." for row in rows if row["not_ranked"]]
     verdict += "".join(apart[:3]) + (f" Nor are {len(apart) - 3} more; --json says why." if apart[3:] else "")
@@ -74,14 +74,16 @@ def _notes(groups: Sequence[Group]) -> list[str]:
     return notes
 
 
-def _obstacle(group: Group, first: Group) -> str | None:
+def _why_not_ranked(group: Group, first: Group) -> str | None:
     """Why this group's time cannot be set against the others'."""
-    model = first.runs[0]
+    baseline = first.runs[0]
     for run in group.runs:
-        if run.validation != model.validation:
-            return f"its validation data ({run.validation}) differs from that of {first.name} ({model.validation})"
-        if run.hardware and model.hardware and run.hardware != model.hardware:
-            return f"its hardware ({run.hardware}) differs from that of {first.name} ({model.hardware})"
+        if run.edited:
+            return "its code changed when it was resumed"
+        if run.validation != baseline.validation:
+            return f"its validation data ({run.validation}) differs from that of {first.name} ({baseline.validation})"
+        if run.hardware and baseline.hardware and run.hardware != baseline.hardware:
+            return f"its hardware ({run.hardware}) differs from that of {first.name} ({baseline.hardware})"
     return f"{group.diverged} of its {len(group.runs)} runs diverged" if group.diverged else None
 
 
@@ -137,7 +139,7 @@ def _track_3(group: Group, target: float) -> dict[str, float] | None:
     return None
 
 
-def _track_3_duels(rows: Sequence[dict[str, Any]]) -> list[str]:
+def _track_3_comparisons(rows: Sequence[dict[str, Any]]) -> list[str]:
     """Track 3 scores steps alone, whatever the hardware."""
     lines, first = [], rows[0]
     for row in rows[1:]:
@@ -153,7 +155,7 @@ def log_ratio(a: BySeed, b: BySeed) -> Estimate:
     return difference(*({seed: math.log(time) for seed, time in times.items()} for times in (a, b)))
 
 
-def duel(a: Group, b: Group, target: float, alpha: float, comparisons: int = 1) -> Duel:
+def time_ratio(a: Group, b: Group, target: float, alpha: float, comparisons: int = 1) -> TimeRatio:
     """`a`'s seconds over `b`'s. Each claim sets the most that its winner needs against the least its loser does."""
     (a_least, a_most), (b_least, b_most) = a.time_bounds(target, "seconds"), b.time_bounds(target, "seconds")
     ratio = math.exp(log_ratio(a_most, b_most).mean) if a_most and b_most else None
@@ -164,7 +166,7 @@ def duel(a: Group, b: Group, target: float, alpha: float, comparisons: int = 1) 
         ends.append(math.exp(sign * min(interval[1], 100)) if interval else None)
         chances.append(gap and gap.p_below(0))
     known = [min(1.0, 2 * comparisons * p) for p in chances if p is not None]
-    return Duel(ratio, ends[0], ends[1], min(known, default=None))
+    return TimeRatio(ratio, ends[0], ends[1], min(known, default=None))
 
 
 def seconds_text(seconds: float) -> str:
@@ -190,13 +192,13 @@ def _verdict(
     seconds, leader = min(arrived, key=lambda pair: pair[0])
     reaches = f"reaches {target:g} in {seconds_text(seconds)}"
     p_reaches = leader.loss().p_below(target)
-    rivals = [(group, row) for group, row in ranked if group is not leader]
-    if not rivals:
+    others = [(group, row) for group, row in ranked if group is not leader]
+    if not others:
         doubt = "a single seed proves little" if p_reaches is None else f"{p_text(p_reaches)} that its mean is under"
         return None, f"{leader.name} {reaches} ({doubt})."
 
-    rivals.sort(key=lambda rival: (rival[1]["seconds_to_target"] or {"mean": math.inf})["mean"])
-    results = [_against(leader, rival, target, alpha, tries * len(rivals)) for rival, _ in rivals]
+    others.sort(key=lambda other: (other[1]["seconds_to_target"] or {"mean": math.inf})["mean"])
+    results = [_against(leader, other, target, alpha, tries * len(others)) for other, _ in others]
     results.sort(key=lambda result: result[0])  # what is unsettled first
     details = "; ".join(text for _, text in results[:3]) + (f"; and {len(results) - 3} more" if results[3:] else "")
     if not all(beaten for beaten, _ in results):
@@ -207,17 +209,17 @@ def _verdict(
     return leader.name, f"{leader.name} is fastest, at significance level {alpha:g}. It {reaches}: {details}."
 
 
-def _against(leader: Group, rival: Group, target: float, alpha: float, comparisons: int) -> tuple[bool, str]:
-    """Whether the leader has surely beaten this rival, and that in words."""
-    ratio, low, high, p = duel(rival, leader, target, alpha, comparisons)
+def _against(leader: Group, other: Group, target: float, alpha: float, comparisons: int) -> tuple[bool, str]:
+    """Whether the leader has surely beaten this other, and that in words."""
+    ratio, low, high, p = time_ratio(other, leader, target, alpha, comparisons)
     slower = low is not None and low > 1
     if ratio is not None:
         evidence = f"{low:.2f} to {high:.2f}, {p_text(p)}" if p is not None else "too few seeds to test"
-        return slower, f"{ratio:.2f}× as fast as {rival.name} ({evidence})"
+        return slower, f"{ratio:.2f}× as fast as {other.name} ({evidence})"
     if slower and p is not None:
-        return True, f"over {low:.2f}× as fast as {rival.name}, which missed the target ({p_text(p)})"
-    loss = rival.loss()
+        return True, f"over {low:.2f}× as fast as {other.name}, which missed the target ({p_text(p)})"
+    loss = other.loss()
     if (p_under := loss.p_below(target)) is None:
-        return False, f"{rival.name} missed the target, at {loss.mean:.4f} (too few seeds to test)"
+        return False, f"{other.name} missed the target, at {loss.mean:.4f} (too few seeds to test)"
     p = min(1.0, 2 * comparisons * (1 - p_under))
-    return p < alpha, f"{rival.name} missed the target, at {loss.mean:.4f} ({p_text(p)})"
+    return p < alpha, f"{other.name} missed the target, at {loss.mean:.4f} ({p_text(p)})"

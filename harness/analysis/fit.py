@@ -13,7 +13,7 @@ SEARCH_SEEDS = 3
 ATTEMPTS = 2  # at confirming; each is tested at its share of the significance level
 CUT = 0.8  # the confirming seeds also run this share of the steps, so that the verdict can interpolate
 MOST_PROBES, TOLERANCE, MOST_GROWTH = 10, 0.03, 8
-SLOPE_SPAN = 0.15  # the least distance in log steps over which a slope stands out from the noise
+SLOPE_SPAN = 0.15  # the least gap in log steps over which a slope stands out from the noise
 
 
 class Fit(NamedTuple):

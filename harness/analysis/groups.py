@@ -122,12 +122,14 @@ def unique(names: Iterable[str]) -> list[str]:
 def group_runs(runs: Sequence[Run], given: Collection[Path] = ()) -> list[Group]:
     """Runs that differ only by seed, in order of appearance.
 
+    A run that was resumed after an edit is a group by itself.
     A folder of a peer's logs is one group. Those of them that are `given` one by one must also share their source.
     """
     sets, singly = defaultdict(list), set(given)
     for run in runs:
         settings = {} if run.peer and run.path not in singly else relevant(run.settings)
-        sets[run.peer and run.path.parent, str(sorted(settings.items())), run.validation, run.hardware].append(run)
+        place = run.path if run.edited else run.peer and run.path.parent
+        sets[place, str(sorted(settings.items())), run.validation, run.hardware].append(run)
     groups = [Group("", members) for members in sets.values()]
     neighbours = Counter(run.path.parent for run in runs)
     names = [_name(g.runs, own, neighbours, singly) for g, own in zip(groups, differences(groups), strict=True)]

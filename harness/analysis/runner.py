@@ -1,7 +1,8 @@
 """Carries out the runs of a race or a sweep, each at most once.
 
 A run's folder is named by a hash of all that decides its result. So the same command finds its finished runs again,
-and after any change to a config, the data or the code it finds none that are stale.
+and after any change to a config, the data or the code it finds none that are stale. Which modules of the user's own
+a run imports is known only once it has run, so those are checked against its summary.
 """
 
 import hashlib
@@ -12,18 +13,21 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
 from ..interrupts import Interrupts
-from ..run_folder import SUMMARY, read_summary, source_files
+from ..run_folder import SUMMARY, read_summary
+from ..source import content_hash
 from .comparison import seconds_text
 from .groups import Group
+from .revisions import environment, import_path
 from .runs import Run, read_folder
 from .tables import plain
 
@@ -35,6 +39,10 @@ class RunFailed(UsageError):
     """The trainer stopped with an error, such as running out of memory."""
 
 
+class SourceChanged(UsageError):
+    """A module of the user's own, which no copy of the source holds, was edited between two runs."""
+
+
 @dataclass(frozen=True)
 class Entry:
     """A config to run over seeds."""
@@ -42,6 +50,8 @@ class Entry:
     name: str
     settings: Mapping[str, Any]  # every one, by dotted key
     context: str = ""  # all else that decides the result: the data, the code and the number of ranks
+    source: Path = Path()  # the copy of the tree that runs it
+    launch: Launch | None = None  # if not the runner's
 
     def changed(self, settings: Mapping[str, Any]) -> "Entry":
         return replace(self, settings={**self.settings, **settings})
@@ -69,6 +79,7 @@ class Runner:
     folder: Path
     launch: Launch
     keep_checkpoints: bool = False
+    used: dict[Path, Path] = field(default_factory=dict)  # each run folder so far, and its entry's source
 
     def place(self, entry: Entry, seed: int, part: str = "runs") -> Path:
         name = file_name(entry.name)
@@ -77,16 +88,22 @@ class Runner:
     def run(self, entry: Entry, seed: int, part: str = "runs") -> Run:
         """The entry's run with this seed, in the subfolder `part`: read if it has ended, else trained or resumed."""
         folder = self.place(entry, seed, part)
+        if edited_modules(folder, entry.source):
+            set_aside(folder)
         earlier = has_ended(folder)
         if not earlier:
             group = entry.settings.get("wandb.group") or self.folder.resolve().name
             try:
-                self.launch({**entry.settings, "seed": seed, "wandb.group": group}, folder)
+                (entry.launch or self.launch)({**entry.settings, "seed": seed, "wandb.group": group}, folder)
             finally:
                 if has_ended(folder) and not self.keep_checkpoints:
                     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
             if not has_ended(folder):
                 raise RunFailed(f"the run in {folder} failed, as shown above; the same command goes on from there")
+        self.used[folder] = entry.source
+        for used in [folder] if earlier else self.used:
+            if edited := edited_modules(used, self.used[used]):
+                raise SourceChanged(f"{edited[0]} was edited meanwhile; the same command repeats the runs that used it")
         run = read_folder(folder)
         result = "diverged" if run.diverged else f"loss {run.loss:.4f} in {seconds_text(run.curve[-1].seconds)}"
         steps = entry.settings["train.steps"]
@@ -106,17 +123,20 @@ def has_ended(folder: Path) -> bool:
     return (folder / SUMMARY).exists() and read_summary(folder)["status"] != "interrupted"
 
 
-@contextmanager
-def frozen_source(root: Path) -> Iterator[Path]:
-    """A copy of the trainer's source, so that the user can go on editing while a race runs."""
-    with tempfile.TemporaryDirectory(prefix="speedrun-") as scratch:
-        copy = Path(scratch, "gpt_speedrun")
-        for file in source_files(root):
-            (copy / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy / file.relative_to(root))
-        # Python finds this first, as it lies beside the script, and so imports nothing from the original.
-        (copy / "gpt_speedrun.py").write_text("import os\n\n__path__ = [os.path.dirname(__file__)]\n")
-        yield copy
+def edited_modules(folder: Path, source: Path) -> list[Path]:
+    """The user's own modules that the run in `folder` imported, and that `source` would now find changed."""
+    edited = []
+    for name, then in (read_summary(folder).get("modules", {}) if (folder / SUMMARY).exists() else {}).items():
+        places = [*(Path(place, name) for place in import_path(source)), Path(then["path"])]
+        path = next(filter(Path.is_file, places), places[-1])
+        if not path.is_file() or content_hash(path.read_bytes()) != then["hash"]:
+            edited.append(path)
+    return edited
+
+
+def set_aside(folder: Path) -> None:
+    names = (folder.with_name(f"{folder.name}.stale{number}") for number in count(1))
+    folder.rename(next(name for name in names if not name.exists()))
 
 
 def python_on(ranks: int) -> list[str]:
@@ -135,6 +155,7 @@ def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder
         Interrupts() as interrupts,
         subprocess.Popen(
             [*python_on(ranks), source / "train_gpt.py", config],
+            env=environment(source),
             stdout=subprocess.DEVNULL,
             stderr=held if ranks > 1 else None,
             preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_IGN),  # or Ctrl-C breaks into its imports

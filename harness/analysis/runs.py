@@ -15,7 +15,7 @@ import yaml
 
 from ..config_files import flatten
 from ..errors import UsageError
-from ..run_folder import CONFIG, METRICS, SUMMARY, WEIGHTS, read_summary, whole_lines
+from ..run_folder import CONFIG, METRICS, SUMMARY, THEN, WEIGHTS, read_summary, whole_lines
 
 FINEWEB, FINEWEB_TARGET = "FineWeb", 3.28
 FINEWEB_SETTINGS = {
@@ -57,6 +57,11 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; and, in brackets, what else shaped the run
     peer: bool = False
     engine: dict[str, str] = field(default_factory=dict)  # what really ran, as far as the run recorded it
+
+    @property
+    def edited(self) -> bool:
+        """Whether it was resumed with other code, so that no one version made it."""
+        return THEN in str(self.settings.get("(code)"))
 
     @property
     def loss(self) -> float:

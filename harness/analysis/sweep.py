@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from .alternatives import Range, grid, short_name
 from .comparison import p_text
 from .groups import Group
-from .runner import Entry, RunFailed, Runner, tell
+from .runner import Entry, RunFailed, Runner, SourceChanged, tell
 from .stats import difference
 
 EDGE = 0.1  # the share of a range, at each end, that counts as its edge
@@ -35,6 +35,8 @@ def try_values(runner: Runner, make: Callable[[dict[str, str]], Entry], seed: in
     try:
         entry = make(values)
         run = runner.run(entry, seed, "trials")
+    except SourceChanged:
+        raise
     except ValueError as error:  # the base of each library's error for a config that it refuses
         tell(f"  {short_name(values)}: {error}")
         return Trial(values, failure="failed" if isinstance(error, RunFailed) else "invalid")

@@ -82,13 +82,13 @@ def _to_target(group: Mapping[str, Any]) -> list[str]:
             cells.append(_ranged(time["mean"], time["interval"], digits))
         else:
             cells.append("diverged" if group["diverged"] else "missed")
-    if not (duel := group["ratio_to_first"]):
+    if not (times := group["ratio_to_first"]):
         return [*cells, "not ranked" if group["not_ranked"] else "", ""]
-    if duel["ratio"]:
-        ratio = _ranged(duel["ratio"], duel["low"] and (duel["low"], duel["high"]), 2)
+    if times["ratio"]:
+        ratio = _ranged(times["ratio"], times["low"] and (times["low"], times["high"]), 2)
     else:
-        ratio = f"over {duel['low']:.2f}" if duel["low"] else f"under {duel['high']:.2f}" if duel["high"] else "-"
-    return [*cells, ratio, _p(duel["p"])]
+        ratio = f"over {times['low']:.2f}" if times["low"] else f"under {times['high']:.2f}" if times["high"] else "-"
+    return [*cells, ratio, _p(times["p"])]
 
 
 def _ranged(mean: float, interval: Sequence[float] | None, digits: int) -> str:

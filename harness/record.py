@@ -122,7 +122,7 @@ class Record(NoRecord):
         self.progress.close()
         self.facts |= facts
         self.summarise(status)
-        self.tracker.finish(self.summary)
+        self.tracker.finish({key: value for key, value in self.summary.items() if key != "modules"})  # paths stay here
         self.summarise(status)  # again, now that `wall_seconds` is whole
         self.folder.close()
         say(verdict(self.summary, self.folder.path, self.rows))

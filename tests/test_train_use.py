@@ -87,7 +87,7 @@ def test_an_export_gives_the_same_logits_and_holds_no_optimizer_state(trained, c
     command("export", trained, "--out", tmp_path / "out")
     exported, ids = load(tmp_path / "out"), torch.arange(16)[None]
     assert torch.equal(exported.model.logits(ids), load(trained).model.logits(ids))
-    assert all(name.startswith("model/") for name in load_file(tmp_path / "out" / "model.safetensors"))
+    assert all(name.startswith(("model/", "probe/")) for name in load_file(tmp_path / "out" / "model.safetensors"))
     assert command("sample", tmp_path / "out") == command("sample", trained)
     with pytest.raises(MISTAKES, match="not empty"):
         command("export", trained, "--out", tmp_path / "out")

@@ -35,7 +35,7 @@ from gpt_speedrun.harness.plan import Plan, Stage, micro_batches, split
 from gpt_speedrun.harness.progress import say, warn
 from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
-from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing
+from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, source_listing, summary_if_any
 from gpt_speedrun.harness.summary import verdict
 from gpt_speedrun.harness.trials import Trials, fingerprint
 from gpt_speedrun.model.evaluate import predicted_counts
@@ -70,7 +70,8 @@ def set_up(config: Config) -> Iterator[Parts]:
     device.tune_process(config.train.deterministic)
     ranks = Ranks.from_environment()
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
-    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say)
+    begun = summary_if_any(config.run.dir)
+    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say, begun)
     with ranks.connected(), memory.out_of_memory_advice():
         if not ranks.agree((corpus.train_fingerprint, corpus.val_fingerprint)):
             raise UsageError("data.source holds different data on different nodes; give each node the same copy")
@@ -260,9 +261,7 @@ def facts(parts: Parts) -> dict[str, Any]:
         "parameters": sum(p.numel() for p in model.parameters()),
         "precision": str(model.dtype).removeprefix("torch."),
         "flops_per_token": plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates)),
-        "val_tokens": corpus.val_tokens,
-        "train_fingerprint": corpus.train_fingerprint,
-        "val_fingerprint": corpus.val_fingerprint,
+        **corpus.facts(),
         "hardware": device.describe(ranks.device),
         "versions": device.versions(),
     }

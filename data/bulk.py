@@ -4,6 +4,8 @@ Text repeats its words. Each batch is cut at places where GPT-2's pattern always
 each distinct piece once, and the ids are gathered back into order. The heavy steps release the GIL.
 """
 
+__lazy_modules__ = ["pyarrow"]
+
 import os
 import re
 from collections import deque
@@ -11,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 
 from .config import BYTES_VOCAB_SIZE, DataError
 from .tokenizer import BYTE_ORDER, MARKER, Tokenizer
@@ -86,8 +89,6 @@ def _piece_bounds(text: bytearray) -> np.ndarray:
 
 
 def _encode_batch(text: bytearray, tokenizer: Tokenizer) -> np.ndarray:
-    import pyarrow as pa
-
     bounds = _piece_bounds(text)
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(text)]
     pieces = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers).dictionary_encode()

@@ -8,6 +8,9 @@ GPT2_VOCAB_SIZE = 50257
 BYTES_VOCAB_SIZE = 257
 DEFAULT_VAL_TOKENS = 131072
 STDLIB, FINEWEB, HUB_PREFIX = "stdlib", "fineweb10B", "hf:"
+# Raise DATA_FORMAT whenever the same text would give other shards. A run keeps the format that it began with.
+# Format 2 held out whole documents, however large, and did not look for passages.
+DATA_FORMAT, DOCUMENTS_FORMAT = 3, 2
 
 
 class DataError(ValueError):
@@ -18,7 +21,7 @@ class DataError(ValueError):
 class DataConfig:
     # Text (file, folder, glob, hf:owner/name, or a list of them), a folder of shards, `stdlib` or `fineweb10B`.
     source: str | list[str] = STDLIB
-    # Validation text or shards. Without it, whole documents of `source` are held out.
+    # Validation text or shards. Without it, about a tenth of `source` is held out.
     val_source: str | list[str] | None = None
     # 50257 is GPT-2. A smaller N keeps GPT-2's first N-1 tokens and ends documents with N-1; 257 is raw bytes.
     vocab_size: int = GPT2_VOCAB_SIZE
@@ -28,9 +31,9 @@ class DataConfig:
     val_offset: int = 0
     # Draw the training rows in a fresh seeded order on each pass. false reads them in file order.
     shuffle: bool = True
-    # The field of JSON Lines, Parquet and hf: records that holds the text.
+    # The field of JSON Lines, CSV, TSV, Parquet and hf: records that holds the text.
     text_column: str = "text"
-    # The encoding of text and JSON Lines files, by its Python name, such as cp1252 or utf-16.
+    # The encoding of all the text files, by its Python name, such as cp1252 or utf-16.
     encoding: str = "utf-8"
 
     def check(self) -> None:

@@ -1,31 +1,47 @@
 """From a run's `data` settings to its shards: find them, download them, or prepare them once into the cache."""
 
 import hashlib
-import json
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from .cache import Say, cache_folder, locked
-from .config import FINEWEB, STDLIB, DataConfig, DataError, as_list, is_local
+from .cache import Say, cache_folder, json_digest, locked, remembered, stamp
+from .checks import check_folder, check_shards
+from .config import DATA_FORMAT, DOCUMENTS_FORMAT, FINEWEB, STDLIB, DataConfig, DataError, as_list, is_local
 from .fineweb import fineweb_shards
 from .holdout import MAX_HELD_OUT
 from .loader import Corpus
 from .prepare import STREAM_WINDOW, write_folder
 from .readers import suffixes
-from .shards import Shard, check_folder, holds_shards, open_shard, shard_paths, split_of
-from .sources import Text, expand, find_splits, find_text
+from .shards import MANIFEST, Shard, holds_shards, open_shard, shard_paths, split_of
+from .sources import Text, expand, find_splits, find_text, refuse_text_among_shards
 from .stdlib import stdlib_files
+from .tokenizer import Tokenizer
 
-CACHE_FORMAT = 2  # raise it whenever the same text would give other shards
+TRIED_TOKENS = 8192  # of a shard, to tell which tokenizer made it
 
 
-def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -> Corpus:
-    """The data of a run that will consume `train_tokens`. Any number of processes may call this at once."""
+def open_corpus(
+    config: DataConfig, seq_len: int, train_tokens: int, say: Say, summary: Mapping[str, Any] | None = None
+) -> Corpus:
+    """The data of a run that will consume `train_tokens`. Any number of processes may call this at once.
+
+    A run that has begun gives its `summary`, so that its text is split as it was then.
+    """
     config.check()
-    val = _given_shards(config.val_source or config.source, "val", config, seq_len, train_tokens, say)
-    train = _given_shards(config.source, "train", config, seq_len, train_tokens, say)
+    data_format = summary.get("data_format", DOCUMENTS_FORMAT) if summary else DATA_FORMAT
+    val, train = (
+        fineweb_shards(split, config.vocab_size, seq_len, train_tokens, say)
+        if as_list(source) == [FINEWEB]
+        else _given_shards(source, split, config, alone=not summary)
+        for split, source in (("val", config.val_source or config.source), ("train", config.source))
+    )
     if train is None or val is None:
+        if foreign := _foreign(train or val or [], config):
+            raise DataError(f"{foreign} is not in GPT-2's ids, as the other split's text would be; give both as shards")
         texts: tuple[Text, Text | None]
         if train is not None:
             texts = Text([], "train", config), find_text(config.val_source, "val", config, say)
@@ -33,7 +49,7 @@ def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -
             texts = find_text(config.source, "train", config, say), Text([], "val", config)
         else:
             texts = find_splits(config, say)
-        folder = _prepared(*texts, train_tokens + 2 * seq_len, say)
+        folder = _prepared(*texts, train_tokens + 2 * seq_len, data_format, say)
         train = train or [open_shard(path) for path in shard_paths(folder, "train")]
         val = val or [open_shard(path) for path in shard_paths(folder, "val")]
 
@@ -41,23 +57,39 @@ def open_corpus(config: DataConfig, seq_len: int, train_tokens: int, say: Say) -
     train = [shard for shard in train if shard.path.resolve() not in scored]
     if not train:
         raise DataError("every training shard is a validation shard too; set data.val_source to other shards")
-    for folder in {shard.path.parent for shard in val}:
-        check_folder(folder, config.vocab_size)
-    digests = [check_folder(folder, config.vocab_size) for folder in dict.fromkeys(s.path.parent for s in train)]
-    corpus = Corpus(train, val, config, seq_len, "".join(digests))
+    check_shards(val, "val", config.vocab_size)
+    corpus = Corpus(train, val, config, seq_len, check_shards(train, "train", config.vocab_size), data_format)
     if train_tokens > (one_pass := corpus.rows_per_pass * seq_len):
         passes = f"{train_tokens / one_pass:,.2f} passes over its {one_pass:,} training tokens"
         say(f"this run makes {passes}; the validation loss may rise after the first")
     return corpus
 
 
-def _given_shards(
-    source: str | list[str], split: str, config: DataConfig, seq_len: int, train_tokens: int, say: Say
-) -> list[Shard] | None:
-    """The shards that `source` names, or None if it is text."""
+def run_tokenizer(config: DataConfig, summary: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer of a run's data. If that is not known to be GPT-2's, one that refuses to be used."""
+    try:
+        shards = _given_shards(config.source, "train", config) or []
+    except DataError:  # they have moved, so the run's own record must do
+        doubt = "" if summary.get("tokenizer", "gpt2") else f"{config.source} is not there to show its tokenizer"
+    else:
+        doubt = f"{foreign} was not made by GPT-2's" if (foreign := _foreign(shards, config)) else ""
+    advice = "only `eval` of the loss works without one, so for more, train on the text itself"
+    return Tokenizer(config.vocab_size, doubt and f"this needs the run's tokenizer, and {doubt}; {advice}")
+
+
+def _foreign(shards: list[Shard], config: DataConfig) -> Path | None:
+    """A shard of another tokenizer, if a trial of the first in each folder without a manifest finds one."""
+    tokenizer, firsts = Tokenizer(config.vocab_size), {s.path.parent: s for s in reversed(shards) if s.tokens}
+    for folder, shard in firsts.items():
+        known = (folder / MANIFEST).exists() or folder == cache_folder() / FINEWEB
+        if not known and not tokenizer.made(shard.read(0, TRIED_TOKENS).tolist()):
+            return shard.path
+    return None
+
+
+def _given_shards(source: str | list[str], split: str, config: DataConfig, alone: bool = False) -> list[Shard] | None:
+    """The shards that `source` names, or None if it is text. With `alone`, their folders may hold no text."""
     names = as_list(source)
-    if names == [FINEWEB]:
-        return fineweb_shards(split, config.vocab_size, seq_len, train_tokens, say)
     paths = [path for name in names if is_local(name) for path in expand(name)]
     folders = [path for path in paths if path.is_dir() and holds_shards(path)]
     files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
@@ -67,6 +99,8 @@ def _given_shards(
         if not folders and not any(map(split_of, files)):
             return None  # stray binary files among the matches of a glob
         raise DataError(f"{', '.join(names)} mixes shards and text; give one or the other")
+    for folder in folders if alone else []:
+        refuse_text_among_shards(folder, config)
     if split == "train" or not config.val_source:  # here a file's name says which split it is
         files = [path for path in files if (split_of(path) or "train") == split]
     found = dict.fromkeys([*(path for folder in folders for path in shard_paths(folder, split)), *files])
@@ -76,7 +110,7 @@ def _given_shards(
     return [open_shard(path) for path in found]
 
 
-def _prepared(train: Text, val: Text | None, train_tokens: int, say: Say) -> Path:
+def _prepared(train: Text, val: Text | None, train_tokens: int, data_format: int, say: Say) -> Path:
     """The cache's folder of shards for this text, which is written first if it is not there."""
     config = train.config
     texts = [train] if val is None else [train, val]
@@ -84,29 +118,34 @@ def _prepared(train: Text, val: Text | None, train_tokens: int, say: Say) -> Pat
     if any(text.streams for text in texts):
         # A power of two, so that runs of about the same length share their shards.
         stream_limit = max(STREAM_WINDOW, 1 << (train_tokens + 2 * MAX_HELD_OUT).bit_length())
-    settings = [CACHE_FORMAT, config.vocab_size, config.text_column, config.encoding, stream_limit]
+    settings = [data_format, config.vocab_size, config.text_column, config.encoding, stream_limit]
     folder = cache_folder() / "text" / _content_key(texts, settings)
     with locked(folder, say):
-        if not _is_whole(folder, config.vocab_size):
-            say(f"preparing the text into {folder}")
+        if folder.exists() and not _is_whole(folder, config.vocab_size):
             shutil.rmtree(folder, ignore_errors=True)
-            write_folder(folder, train, val, config.vocab_size, stream_limit, say)
+        if not folder.exists():
+            say(f"preparing the text into {folder}")
+            # In a folder of its own, since a node that the lock does not reach may be preparing the same text.
+            with tempfile.TemporaryDirectory(prefix=".prepare-", dir=folder.parent) as scratch:
+                write_folder(Path(scratch, folder.name), train, val, stream_limit, say, data_format)
+                with suppress(OSError):  # that node was first
+                    Path(scratch, folder.name).rename(folder)
     return folder
 
 
 def _is_whole(folder: Path, vocab_size: int) -> bool:
     try:
-        for path in shard_paths(folder, "train") + shard_paths(folder, "val"):
+        for path in shard_paths(folder, "val"):
             open_shard(path)
         return bool(check_folder(folder, vocab_size))
-    except (DataError, FileNotFoundError):
+    except DataError:
         return False
 
 
 def _content_key(texts: list[Text], settings: list[object]) -> str:
     """A hash of the files' bytes. It is remembered under their sizes and times, so unchanged files are not read."""
 
-    def key(describe: Callable[[Path], object]) -> str:
+    def key(describe: Callable[[Path], object]) -> object:
         def described(part: Path | str, split: str) -> object:
             if part == STDLIB:
                 return [STDLIB, *map(describe, stdlib_files(split))]
@@ -116,19 +155,9 @@ def _content_key(texts: list[Text], settings: list[object]) -> str:
             parts = [[described(part, text.split) for part in text.parts] for text in texts]
         except OSError as error:
             raise DataError(f"cannot read {error.filename}: {error.strerror}") from None
-        return hashlib.sha256(json.dumps([settings, parts]).encode()).hexdigest()[:24]
+        return [settings, parts]
 
-    memo = cache_folder() / "seen" / key(_stamp)
-    with locked(memo):
-        known = memo.read_text() if memo.exists() else ""
-        if len(known) != len(memo.name):
-            memo.write_text(known := key(_content))
-    return known
-
-
-def _stamp(path: Path) -> object:
-    status = path.stat()
-    return [str(path.absolute()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return remembered(key(stamp), lambda: json_digest(key(_content)))
 
 
 def _content(path: Path) -> object:

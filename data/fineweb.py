@@ -1,7 +1,12 @@
 """Download the speedrun's FineWeb shards, and only those that a run reads."""
 
+__lazy_modules__ = ["huggingface_hub"]
+
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+import huggingface_hub as hub
 
 from .cache import Say, cache_folder, locked
 from .config import FINEWEB, GPT2_VOCAB_SIZE, DataError
@@ -31,18 +36,16 @@ def _fetch(name: str, say: Say) -> Shard:
         with suppress(DataError):
             return open_shard(path)  # another rank fetched it meanwhile
         say(f"downloading {name} to {path.parent}")
-        for leftover in [path, *path.parent.rglob("*.incomplete")]:
-            leftover.unlink(missing_ok=True)
-        _download(path)
+        # In a folder of its own, since a node that the lock does not reach may be fetching the same shard.
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=path.parent) as scratch:
+            _download(path, scratch).replace(path)
     return open_shard(path)
 
 
-def _download(path: Path) -> None:
-    """The client shows progress, resumes a broken transfer, and names the file only once it is whole."""
-    from huggingface_hub import hf_hub_download
-
+def _download(path: Path, scratch: str) -> Path:
+    """The client shows progress, and resumes a broken transfer."""
     try:
-        hf_hub_download(REPO, path.name, repo_type="dataset", local_dir=path.parent)
+        return Path(hub.hf_hub_download(REPO, path.name, repo_type="dataset", local_dir=scratch))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
         raise DataError(
             f"cannot download {path.name} ({type(error).__name__}); run the same command again, or copy it from the "

@@ -2,23 +2,29 @@
 
 import hashlib
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from .config import BYTES_VOCAB_SIZE, DEFAULT_VAL_TOKENS, DataConfig, DataError
+from .checks import SAMPLE_TOKENS, ZERO_RUN, check_zeros, samples
+from .config import BYTES_VOCAB_SIZE, DEFAULT_VAL_TOKENS, GPT2_VOCAB_SIZE, DataConfig, DataError
+from .passages import Passages
 from .shards import Shard
 
 BLOCK_ROWS = 4096  # rows are located this many at a time, which spreads numpy's cost per call
 FEISTEL_ROUNDS = 6
 MAX_MAPPED = 512  # each map holds a file open, and a process often may have only 1024
-SAMPLES, SAMPLE_TOKENS = 256, 1 << 15
+SEARCHED_TRAIN, SEARCHED_VAL = 1 << 27, 1 << 20  # the most tokens that the overlap is measured on
+GPT2_LAST_IDS = 50000  # no common tokenizer but GPT-2's ends between here and 50257
 
 
 class Corpus:
     """A run's training and validation tokens."""
 
-    def __init__(self, train: list[Shard], val: list[Shard], config: DataConfig, seq_len: int, digest: str) -> None:
-        self.seq_len = seq_len
+    def __init__(
+        self, train: list[Shard], val: list[Shard], config: DataConfig, seq_len: int, digest: str, data_format: int
+    ) -> None:
+        self.seq_len, self._digest, self._format = seq_len, digest, data_format
         self.end_of_text = config.vocab_size - 1
         self._shards, self._config = train, config
         # A row's last token is the next row's first, so every token of a shard but its first is a target once.
@@ -51,10 +57,31 @@ class Corpus:
             if rows.max() > self.end_of_text:
                 shard, _ = places[rows.argmax() // width]
                 self._shards[shard].check_ids(rows, self._config.vocab_size)
+            if not self._digest and width >= ZERO_RUN and not (filled := rows.any(axis=1)).all():
+                check_zeros(self._shards[places[filled.argmin()][0]], rows[filled.argmin()])
         return rows
 
     def val_rows(self) -> tuple[np.ndarray, np.ndarray]:
         return scoring_rows(self._val, self.seq_len)
+
+    def facts(self) -> dict[str, Any]:
+        """What a run's summary records. `val_overlap` is the share of scored tokens in passages that training holds."""
+        val, total = self._val[:SEARCHED_VAL], sum(shard.tokens for shard in self._shards)
+        searched = [shard.part(0, shard.tokens * min(total, SEARCHED_TRAIN) // total) for shard in self._shards]
+        copies = Passages(val, self.end_of_text).copies(searched)
+        whole_vocabulary = self._config.vocab_size == GPT2_VOCAB_SIZE and int(self._val.max()) >= GPT2_LAST_IDS
+        return {
+            "val_tokens": self.val_tokens,
+            "train_fingerprint": self.train_fingerprint,
+            "val_fingerprint": self.val_fingerprint,
+            "val_overlap": round(float(np.mean(copies > 0)), 4),
+            "val_overlap_searched": {  # as shares of each, from the start of each shard
+                "train": min(1.0, SEARCHED_TRAIN / total),
+                "val": len(val) / len(self._val),
+            },
+            "tokenizer": "gpt2" if self._digest or whole_vocabulary else None,
+            "data_format": self._format,
+        }
 
     def _locate(self, block: int, seed: int) -> list[tuple[int, int]]:
         """The shard and the offset of each row in one block of the sequence."""
@@ -130,11 +157,8 @@ def _check_end_of_text(shard: Shard, vocab_size: int) -> None:
 
 def _sample_fingerprint(shards: list[Shard], vocab_size: int, digest: str) -> str:
     """Hash each shard's length and evenly spaced samples, 16 MiB in all, whose ids are checked on the way."""
-    total = sum(shard.tokens for shard in shards)
     fingerprint = hashlib.sha256(f"{digest} {[shard.tokens for shard in shards]}".encode())
-    for shard in shards:
-        for start in range(0, shard.tokens, max(SAMPLE_TOKENS, -(-total // SAMPLES))):
-            sample = shard.read(start, SAMPLE_TOKENS)
-            shard.check_ids(sample, vocab_size)
-            fingerprint.update(sample.data)
+    for shard, sample in samples(shards):
+        shard.check_ids(sample, vocab_size)
+        fingerprint.update(sample.data)
     return fingerprint.hexdigest()[:16]

@@ -1,8 +1,11 @@
 """Read one file or Hugging Face dataset as UTF-8, with SEPARATOR before each document."""
 
+__lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
+
 import atexit
 import bz2
 import codecs
+import csv
 import gc
 import gzip
 import io
@@ -18,22 +21,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from .bulk import SEPARATOR
 from .config import HUB_PREFIX, DataConfig, DataError
 
 COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zstd")
-JSON_LINES = (".jsonl", ".ndjson", ".json")
+BACKUPS = (".bak", ".orig", ".old")
+JSON_LINES = (".jsonl", ".jsonlines", ".jl", ".ndjson", ".ldjson", ".json")
+PARQUET = (".parquet", ".parq", ".pq")
+TABLES = {".csv": ",;\t|", ".tsv": "\t", ".tab": "\t"}  # the delimiters that each may have
+RECORDS = (*JSON_LINES, *PARQUET, *TABLES)
 MAX_RECORD_CHARS = 1 << 26
 BLOCK_CHARS = 1 << 16
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a]|\A%PDF-")
 
 
 def read_file(path: Path, config: DataConfig) -> Iterator[bytes]:
-    """A plain file is one document, of any size. JSON Lines and Parquet hold one in each record."""
+    """A plain file is one document, of any size. JSON Lines, tables and Parquet hold one in each record."""
     kind, _ = suffixes(path)
-    if kind == ".parquet":
+    if kind in PARQUET:
         return _documents(_parquet_records(path, config), f"{path}, row", config)
-    if kind in JSON_LINES:
+    _refuse_mojibake(path, config)
+    if kind in TABLES:
+        return _documents(_table_records(path, config), f"{path}, line", config)
+    if kind in JSON_LINES and not (kind == ".jl" and _is_julia(path, config)):
         return _documents(_json_records(path, config), f"{path}, line", config)
     return _plain_text(path, config)
 
@@ -45,7 +58,7 @@ def read_hub(name: str, config: DataConfig) -> Iterator[bytes]:
 
 def is_binary(path: Path, config: DataConfig) -> bool:
     """Whether a file is no kind of text. Text in the wrong encoding is not binary: reading it says what to set."""
-    if suffixes(path)[0] in (".txt", ".md", ".parquet", *JSON_LINES):
+    if suffixes(path)[0] in (".txt", ".md", *RECORDS):
         return False
     with _open_bytes(path) as file:
         head = file.read(8192)
@@ -56,8 +69,18 @@ def is_binary(path: Path, config: DataConfig) -> bool:
 
 def suffixes(path: Path) -> tuple[str, str]:
     """The lower-case extensions of a file's format and of its compression: all that reading takes from its name."""
-    last = path.suffix.lower()
-    return (Path(path.stem).suffix.lower(), last) if last in COMPRESSED else (last, "")
+    *_, kind, last = (
+        "",
+        "",
+        *(found for suffix in path.suffixes if (found := suffix.lower().rstrip("~")) not in BACKUPS),
+    )
+    return (kind, last) if last in COMPRESSED else (last, "")
+
+
+def _is_julia(path: Path, config: DataConfig) -> bool:
+    """Julia's sources are named .jl too, and cannot start with a brace."""
+    with _open_text(path, config) as file:
+        return not file.read(BLOCK_CHARS).lstrip("\ufeff \t\n").startswith("{")
 
 
 @contextmanager
@@ -71,8 +94,6 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _open_zstd(path: Path, mode: str) -> IO[bytes]:
-    import pyarrow as pa
-
     return io.BufferedReader(pa.CompressedInputStream(path.open(mode), "zstd"))
 
 
@@ -111,9 +132,26 @@ def _to_utf8(text: str, path: Path, first_line: int, config: DataConfig) -> byte
 
 def _wrong_encoding(place: str, config: DataConfig, sign: str = "") -> DataError:
     return DataError(
-        f"{place}: not {config.encoding} text{sign}; set data.encoding (--encoding for prepare) to the file's own, "
-        "such as cp1252 or utf-16"
+        f"{place}: not {config.encoding} text{sign}; convert this file from its own encoding, as with "
+        f"`iconv -f cp1252 -t {config.encoding}`, or if all files share that, set data.encoding (--encoding for prepare)"
     )
+
+
+def _refuse_mojibake(path: Path, config: DataConfig) -> None:
+    """An encoding such as cp1252 would read a UTF-8 file without an error, as other characters."""
+    if codecs.lookup(config.encoding).name.startswith("utf-8"):
+        return
+    try:
+        with _open_bytes(path) as file:
+            blocks = codecs.iterdecode(iter(lambda: file.read(BLOCK_CHARS), b""), "utf-8")
+            accented = sum(not block.isascii() for block in blocks)
+    except UnicodeDecodeError:
+        return
+    if accented:
+        raise DataError(
+            f"{path} is UTF-8, not {config.encoding}; convert the files that are not, as with "
+            f"`iconv -f {config.encoding} -t utf-8`, and leave out data.encoding (--encoding for prepare)"
+        )
 
 
 def _plain_text(path: Path, config: DataConfig) -> Iterator[bytes]:
@@ -156,7 +194,7 @@ def _wrong_column(place: str, fault: str, columns: Iterable[str], config: DataCo
     )
 
 
-def _json_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]]:
+def _lines(path: Path, config: DataConfig) -> Iterator[str]:
     with _open_text(path, config) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS), ""), 1):
             if len(line) == MAX_RECORD_CHARS:
@@ -165,20 +203,46 @@ def _json_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]]:
                     "save so long a document as a plain text file, which has no limit"
                 )
             _to_utf8(line, path, number, config)
-            if line := line.removeprefix("\ufeff").strip():
-                try:
-                    yield number, json.loads(line)
-                except (ValueError, RecursionError) as error:
-                    raise DataError(
-                        f"{path}, line {number}: broken JSON ({getattr(error, 'msg', 'too large a value')}); "
-                        "JSON Lines has one whole object a line, so mend it or leave the file out of data.source"
-                    ) from None
+            yield line.removeprefix("\ufeff")
+
+
+def _json_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(_lines(path, config), 1):
+        if line := line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise DataError(
+                    f"{path}, line {number}: broken JSON ({getattr(error, 'msg', 'too large a value')}); "
+                    "JSON Lines has one whole object a line, so mend it or leave the file out of data.source"
+                ) from None
+
+
+def _table_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]]:
+    """The first row names the columns. The delimiter is the one that parts the text's column from the others."""
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    first = next((line for line in _lines(path, config) if line.strip()), "")
+    delimiters = TABLES[suffixes(path)[0]]
+    fitting = (d for d in delimiters if config.text_column in next(csv.reader([first], delimiter=d), []))
+    reader = csv.reader(_lines(path, config), delimiter=next(fitting, delimiters[0]), strict=True)
+    rows = (row for row in reader if "".join(row).strip())
+    try:
+        header = next(rows, [config.text_column])
+        if (count := header.count(config.text_column)) != 1:
+            raise _wrong_column(f"{path}, first row", "is there twice" if count else "is missing", header, config)
+        column = header.index(config.text_column)
+        for row in rows:
+            if len(row) != len(header):
+                raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
+            yield reader.line_num, {config.text_column: row[column]}
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {reader.line_num}: broken table ({error}); put a text that holds a delimiter, a quote or a "
+            'line break in quotes, with each " doubled'
+        ) from None
 
 
 def _parquet_records(path: Path, config: DataConfig) -> Iterator[tuple[int, Any]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     try:
         with _open_seekable(path) as file:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -22,6 +22,9 @@ TOKEN = np.dtype("<u2")
 SHARD_TOKENS = 10**8
 HEADERLESS = ("train.bin", "val.bin")
 MANIFEST, MANIFEST_FORMAT = "shards.json", 1
+BLOCK_TOKENS = 1 << 21
+
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,12 @@ class Shard:
                 f"{self.path} holds the id {ids.max()}, outside data.vocab_size={vocab_size}; "
                 "set that to the size the shards were made with (50257 for GPT-2), or prepare the text again"
             )
+
+
+def read_spans(tokens: Shard, spans: Iterable[Span]) -> Iterator[np.ndarray]:
+    for start, stop in spans:
+        for position in range(start, stop, BLOCK_TOKENS):
+            yield tokens.read(position, min(BLOCK_TOKENS, stop - position))
 
 
 def open_shard(path: Path) -> Shard:
@@ -123,18 +132,18 @@ def shard_paths(folder: Path, split: str) -> list[Path]:
     return sorted(path for path in folder.iterdir() if split_of(path) == split)
 
 
-def write_manifest(folder: Path, vocab_size: int, shards: list[Shard], digest: str) -> None:
+def write_manifest(folder: Path, vocab_size: int, shards: list[Shard], digests: dict[str, str]) -> None:
     manifest = {
         "format": MANIFEST_FORMAT,
         "vocab_size": vocab_size,
-        "train_digest": digest,
+        **{f"{split}_digest": digest for split, digest in digests.items()},
         "shards": {shard.path.name: shard.tokens for shard in shards},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def check_folder(folder: Path, vocab_size: int) -> str:
-    """Refuse shards from another tokenizer, or an incomplete set. Returns the training tokens' digest, if known."""
+def read_manifest(folder: Path, vocab_size: int) -> tuple[list[str], dict[str, str]]:
+    """The shards' names and their digests by split, if recorded. Refuses another vocabulary, or an incomplete set."""
     if (folder / "meta.pkl").exists():
         raise DataError(
             f"{folder} has a meta.pkl, so its ids are nanoGPT's characters and not this tokenizer's; "
@@ -142,11 +151,13 @@ def check_folder(folder: Path, vocab_size: int) -> str:
         )
     path = folder / MANIFEST
     if not path.exists():
-        return ""
+        return [], {}
     try:
         manifest = json.loads(path.read_bytes())
-        version, made_with, digest = manifest["format"], manifest["vocab_size"], str(manifest["train_digest"])
-        missing = [name for name in manifest["shards"] if not (folder / name).is_file()]
+        version, made_with, names = manifest["format"], manifest["vocab_size"], list(manifest["shards"])
+        splits = ("train", "val") if "val_digest" in manifest else ("train",)  # earlier releases wrote only one
+        digests = {split: str(manifest[f"{split}_digest"]) for split in splits}
+        missing = [name for name in names if not (folder / name).is_file()]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise DataError(f"{path} is damaged; prepare the text again") from None
     if version != MANIFEST_FORMAT:
@@ -160,4 +171,4 @@ def check_folder(folder: Path, vocab_size: int) -> str:
         )
     if missing:
         raise DataError(f"{folder} is incomplete: {missing[0]} is missing; copy or prepare it again")
-    return digest
+    return names, digests

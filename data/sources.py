@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,13 @@ import numpy as np
 from .bulk import encode_stream
 from .cache import Say
 from .config import FINEWEB, HUB_PREFIX, STDLIB, DataConfig, DataError, as_list, is_local, local_path
-from .readers import is_binary, read_file, read_hub
+from .readers import RECORDS, is_binary, read_file, read_hub, suffixes
 from .shards import MANIFEST, TOKEN, holds_shards
 from .stdlib import read_stdlib
 from .tokenizer import Tokenizer
+
+# What lies beside shards without being text to train on.
+_NOTES = re.compile(r"(readme|licen[cs]e|sha\d*sums|md5sums).*|.*\.(py|sh|ya?ml|pkl|log|md5|sha\d*)|shards\.json", re.I)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,33 @@ def would_read(config: DataConfig, path: Path) -> bool:
     return False
 
 
+def refuse_unused_column(texts: list[Text]) -> None:
+    """A table under another name would be read as one document, in silence."""
+    column, parts = texts[0].config.text_column, [part for text in texts for part in text.parts]
+    if column != DataConfig.text_column and all(isinstance(p, Path) and suffixes(p)[0] not in RECORDS for p in parts):
+        raise DataError(
+            f"data.text_column is {column!r}, but {parts[0]} is plain text by its name; end the name in .csv, .tsv, "
+            ".jsonl or .parquet, or leave out data.text_column (--text-column for prepare)"
+        )
+
+
+def refuse_text_among_shards(folder: Path, config: DataConfig) -> None:
+    """Only the shards would be read. nanoGPT keeps the text that it made its own from beside them, as input.txt."""
+    names = filter(is_local, as_list(config.source) + as_list(config.val_source))
+    named = {path.resolve() for name in names for path in expand(name)} - {folder.resolve()}
+    if (folder / "train.bin").exists():
+        named.add((folder / "input.txt").resolve())
+    for parent, folders, files in folder.walk():
+        folders[:] = [name for name in folders if name[0] != "." and not (parent / name / "config.yaml").exists()]
+        for path in (parent / name for name in sorted(files) if name[0] != "." and not _NOTES.fullmatch(name)):
+            is_text = path.suffix.lower() != ".bin" and path.is_file() and not is_binary(path, config)
+            if is_text and named.isdisjoint([path.resolve(), parent.resolve()]):
+                raise DataError(
+                    f"{folder} mixes shards and text, such as {path.relative_to(folder)}; move one of them out, "
+                    f"or name only the shards, as '{folder}/*.bin'"
+                )
+
+
 def expand(name: str) -> list[Path]:
     """The path called `name`, or else those that match it as a glob. A manifest is neither text nor a shard."""
     path = local_path(name)
@@ -135,7 +166,7 @@ def _text_files(name: str, config: DataConfig, say: Say) -> dict[str, Path]:
     except OSError as error:
         raise DataError(f"cannot read {error.filename}: {error.strerror}") from None
     if not text:
-        raise DataError(f"{name} holds no text; give plain text, JSON Lines or Parquet, in regular files")
+        raise DataError(f"{name} holds no text; give plain text, JSON Lines, CSV or Parquet, in regular files")
     if skipped := binary + hidden:
         say(f"{name}: skipped {len(binary)} binary and {len(hidden)} hidden name(s), such as {skipped[0]!r}")
     return text

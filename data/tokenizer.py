@@ -1,17 +1,20 @@
 """GPT-2's tokenizer, whole or cut to its first ids."""
 
+__lazy_modules__ = ["huggingface_hub", "tiktoken"]
+
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import huggingface_hub as hub
+import tiktoken
 
 from .cache import cache_folder
 from .config import BYTES_VOCAB_SIZE, GPT2_VOCAB_SIZE, DataError, check_vocab_size
-
-if TYPE_CHECKING:
-    import tiktoken
 
 MARKER = "<|endoftext|>"
 GPT2_REPO = "openai-community/gpt2"
@@ -27,11 +30,14 @@ _LETTER_TO_BYTE = dict(zip(map(ord, _LETTERS), BYTE_ORDER, strict=True))
 
 
 class Tokenizer:
-    """GPT-2's first `vocab_size - 1` tokens, then end-of-text. GPT-2's merges are fetched when first needed."""
+    """GPT-2's first `vocab_size - 1` tokens, then end-of-text. GPT-2's merges are fetched when first needed.
 
-    def __init__(self, vocab_size: int = GPT2_VOCAB_SIZE) -> None:
+    With a `refusal` it stands for a tokenizer that is not known, and any use of it raises that.
+    """
+
+    def __init__(self, vocab_size: int = GPT2_VOCAB_SIZE, refusal: str = "") -> None:
         check_vocab_size(vocab_size)
-        self.vocab_size = vocab_size
+        self.vocab_size, self.refusal = vocab_size, refusal
         self.end_of_text = vocab_size - 1
 
     def encode(self, text: str) -> list[int]:
@@ -42,10 +48,20 @@ class Tokenizer:
         """Bytes, since a token may end inside a character."""
         return self.encoding.decode_bytes([int(token) for token in ids])
 
+    def made(self, ids: list[int]) -> bool:
+        """Whether `ids` are this tokenizer's: they spell words, which it encodes to the same ids again."""
+        if max(ids, default=0) > self.end_of_text:
+            return False
+        documents = [list(run) for is_end, run in groupby(ids, self.end_of_text.__eq__) if not is_end]
+        texts = [self.decode_bytes(document).decode(errors="ignore") for document in documents]
+        again = Counter(token for text in texts for token in self.encode(text))
+        lost = Counter(token for document in documents for token in document) - again
+        return lost.total() <= len(ids) / 50 and any(" " in text or "\n" in text for text in texts)
+
     def save(self, folder: Path) -> None:
         """Write merges.txt and vocab.json in GPT-2's own format."""
-        folder.mkdir(parents=True, exist_ok=True)
         vocab = {spelling: token for token, spelling in enumerate([*self._spellings(), MARKER])}
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *self._merges, ""]), encoding="utf-8")
         (folder / "vocab.json").write_text(json.dumps(vocab), encoding="utf-8")
 
@@ -62,8 +78,6 @@ class Tokenizer:
 
     @cached_property
     def encoding(self) -> "tiktoken.Encoding":
-        import tiktoken
-
         tokens = (spelling.translate(_LETTER_TO_BYTE).encode("latin-1") for spelling in self._spellings())
         return tiktoken.Encoding(
             f"gpt2-{self.vocab_size}",
@@ -74,6 +88,8 @@ class Tokenizer:
 
     @cached_property
     def _merges(self) -> list[str]:
+        if self.refusal:
+            raise DataError(self.refusal)
         return _gpt2_merges()[: self.vocab_size - BYTES_VOCAB_SIZE] if self.vocab_size > BYTES_VOCAB_SIZE else []
 
     def _spellings(self) -> list[str]:
@@ -90,13 +106,11 @@ def _gpt2_merges() -> list[str]:
 
 
 def _download_merges(supplied: Path) -> Path:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-
-    if isinstance(cached := try_to_load_from_cache(GPT2_REPO, "merges.txt"), str):
+    if isinstance(cached := hub.try_to_load_from_cache(GPT2_REPO, "merges.txt"), str):
         return Path(cached)
     try:
-        get_hf_file_metadata(hf_hub_url(GPT2_REPO, "merges.txt"))  # offline, this fails at once; a download retries
-        return Path(hf_hub_download(GPT2_REPO, "merges.txt"))
+        hub.get_hf_file_metadata(hub.hf_hub_url(GPT2_REPO, "merges.txt"))  # offline, fails at once; a download retries
+        return Path(hub.hf_hub_download(GPT2_REPO, "merges.txt"))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
         raise DataError(
             f"cannot download GPT-2's tokenizer ({type(error).__name__}); copy merges.txt from the Hugging Face model "

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .errors import UsageError
-from .files import sync, write_text
+from .files import sync, user_path, write_text
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "log.txt"
@@ -46,6 +46,10 @@ def read_summary(folder: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise UsageError(f"{folder} has format {version}, and this release reads up to {FORMAT}; upgrade gpt-speedrun")
     return summary
+
+
+def summary_if_any(folder: str | Path | None) -> dict[str, Any]:
+    return read_summary(user_path(folder)) if folder and (user_path(folder) / SUMMARY).exists() else {}
 
 
 def whole_lines(path: Path) -> list[str]:

@@ -49,14 +49,16 @@ def score_text(trained: "Trained", args: Namespace) -> dict[str, float]:
     else:
         if not (args.run / SUMMARY).exists():
             raise UsageError(f"{args.run} has no validation text of its own; name some with --text")
-        corpus = open_corpus(config.data, seq_len, 1, warn)
+        corpus = open_corpus(config.data, seq_len, 1, warn, read_summary(args.run))
         if corpus.val_fingerprint != read_summary(args.run).get("val_fingerprint"):
             raise UsageError(f"the validation text has changed since {args.run} was trained; name some with --text")
         inputs, targets = corpus.val_rows()
         targets.ravel()[args.limit or targets.size :] = -1
     nats, scored = total_loss(model, inputs, targets, config.train.windows[-1]), targets[targets >= 0]
-    size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
-    figures = {"tokens": len(scored), "loss": nats / len(scored), "bits_per_byte": nats / math.log(2) / max(size, 1)}
+    figures = {"tokens": len(scored), "loss": nats / len(scored)}
+    if args.text or not tokenizer.refusal:  # bytes can be counted only by the tokenizer that made the ids
+        size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
+        figures["bits_per_byte"] = nats / math.log(2) / max(size, 1)
     if args.by_frequency:
         for band, chosen in frequency_bands(targets).items():
             nats = total_loss(model, inputs, np.where(chosen, targets, -1), config.train.windows[-1])

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpt_speedrun.configs import schema
-from gpt_speedrun.data import Tokenizer
+from gpt_speedrun.data import Tokenizer, run_tokenizer
 from gpt_speedrun.harness.config_files import to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path, write_text
 from gpt_speedrun.harness.plan import Plan
-from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS
+from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS, summary_if_any
 
 if TYPE_CHECKING:
     from gpt_speedrun.model.gpt import GPT
@@ -52,7 +52,7 @@ def load(folder: str | Path, device: str | None = None) -> Trained:
     with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")):
         model = GPT(config.model, config.data.vocab_size, config.train.seq_len)
     model.load_weights(saved.model)
-    tokenizer = Tokenizer.load(folder) if exported else Tokenizer(config.data.vocab_size)
+    tokenizer = Tokenizer.load(folder) if exported else run_tokenizer(config.data, summary_if_any(folder))
     return Trained(model.requires_grad_(False), tokenizer, config)
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gpt_speedrun.data.config import DataConfig
+from gpt_speedrun.data import DataConfig, prepare
 from gpt_speedrun.harness.files import user_path
 
 
@@ -15,7 +15,7 @@ def arguments(parser: ArgumentParser) -> None:
         "--val",
         action="append",
         metavar="SOURCE",
-        help="validation text; may be repeated (default: hold out documents)",
+        help="validation text; may be repeated (default: hold out a tenth)",
     )
     parser.add_argument(
         "--vocab-size", type=int, default=default.vocab_size, metavar="N", help="257 (bytes) to 50257 (GPT-2, default)"
@@ -28,8 +28,6 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from gpt_speedrun.data import prepare
-
     config = DataConfig(args.source, args.val, args.vocab_size, text_column=args.text_column, encoding=args.encoding)
     train, val = prepare(config, user_path(args.out), print, args.stream_tokens)
     print(f"wrote {train:,} training and {val:,} validation tokens to {args.out}")

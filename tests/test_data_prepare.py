@@ -17,7 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_speedrun.data import DataConfig, DataError, Tokenizer, corpus, holdout, open_corpus, prepare, shards
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer, corpus, open_corpus, prepare, shards
 from gpt_speedrun.data.stdlib import stdlib_files
 
 BYTES = Tokenizer(257)
@@ -63,7 +63,7 @@ def test_whole_documents_are_held_out_with_their_copies(seeds):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(shards, "SHARD_TOKENS", 1000),
-        mock.patch.object(holdout, "BLOCK_TOKENS", 97),
+        mock.patch.object(shards, "BLOCK_TOKENS", 97),
     ):
         train, val = split(Path(folder), texts)
     assert sorted(train + val) == sorted(texts)

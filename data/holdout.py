@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .passages import Passages, is_text
+from .passages import LINE_ENDS, Passages, is_text
 from .shards import TOKEN, Shard, Span, read_spans
 
 HELD_OUT_ONE_IN = 10
@@ -27,7 +27,7 @@ def find_documents(shards: list[Shard], end_of_text: int, line_ends: bool = True
     """Each document, with a hash of its tokens."""
     digest, start, position = hashlib.sha256(), 0, 0
     for block in (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)])):
-        done, kept = 0, block if line_ends else block[is_text(block, end_of_text)]
+        done, kept = 0, block if line_ends else block[is_text(block, end_of_text, LINE_ENDS)]
         marks, cuts = (np.flatnonzero(tokens == end_of_text).tolist() for tokens in (block, kept))
         for mark, cut in zip(marks, cuts, strict=True):
             if position + mark > start:
@@ -110,10 +110,15 @@ def part_passages(
     if not allowed and window == tokens.tokens:
         return val, held
     del passages, copies
+    return val, with_passages(tokens, held, val, end_of_text)
+
+
+def with_passages(tokens: Shard, held: list[Span], val: np.ndarray, end_of_text: int) -> list[Span]:
+    """`held`, and the other spans of `tokens` that repeat a passage of `val`."""
     passages, lacking = Passages(val, end_of_text), list(held)
     for start, stop in other_spans(held, tokens.tokens):
         lacking += [(start + a, start + b) for a, b in passages.spans_in(tokens.part(start, stop))]
-    return val, lacking
+    return lacking
 
 
 def copies_in(tokens: Shard, val: list[Shard], end_of_text: int) -> list[Span]:

@@ -1,16 +1,19 @@
 """Find the passages that two texts share, from hashes of windows of their tokens.
 
 Every window of the short text is hashed, and every half window of the long one, so a shared passage of one and a half
-windows is always found. Line ends are passed over, since copies differ in them.
+windows is always found. Blanks are passed over, since copies differ in them and indentation is no passage.
 """
 
+import operator
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 
 from .shards import Shard, Span
 
 LINE_ENDS = (198, 201, 628)  # GPT-2's "\n", "\r" and "\n\n"
+BLANKS = (*LINE_ENDS, 197, 220)  # with a tab, and a space that is no part of a word's token
 BLOCK_TOKENS = 1 << 18  # what is worked on stays in the processor's cache
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -20,9 +23,9 @@ def window_tokens(end_of_text: int) -> int:
     return 32 if end_of_text >= 1000 else 64
 
 
-def is_text(tokens: np.ndarray, end_of_text: int) -> np.ndarray:
-    """Which tokens are not line ends."""
-    return np.logical_and.reduce([tokens != token for token in LINE_ENDS if token < end_of_text])
+def is_text(tokens: np.ndarray, end_of_text: int, blanks: tuple[int, ...] = BLANKS) -> np.ndarray:
+    """Which tokens are not `blanks`."""
+    return reduce(operator.iand, (tokens != blank for blank in blanks if blank < end_of_text))
 
 
 class Passages:
@@ -70,7 +73,7 @@ class Passages:
             if len(found):
                 places = position + np.flatnonzero(kept)
                 yield places[found * stride], places[found * stride + self.window - 1] + 1, keys
-            position += BLOCK_TOKENS - 2 * self.window  # blocks overlap, so that no passage is lost between two
+            position += BLOCK_TOKENS - BLOCK_TOKENS // 256  # blocks overlap, so that no passage is lost between two
 
 
 class _Keys:

@@ -14,8 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from .cache import Say
-from .config import DATA_FORMAT, DOCUMENTS_FORMAT, DataConfig, DataError
-from .holdout import copies_in, hold_out, other_spans, part_passages
+from .config import DATA_FORMAT, DOCUMENTS_FORMAT, STDLIB, DataConfig, DataError
+from .holdout import copies_in, hold_out, other_spans, part_passages, with_passages
 from .shards import MANIFEST, TOKEN, Shard, Span, holds_shards, read_spans, shard_paths, write_manifest, write_shards
 from .sources import Text, find_splits, refuse_unused_column
 from .tokenizer import Tokenizer
@@ -53,6 +53,8 @@ def write_folder(
             held = copies_in(text, val_shards, tokenizer.end_of_text)
             if held:
                 say(f"left {len(held):,} document(s) out of the training text, as they are in the validation text too")
+            if train.parts == val.parts == [STDLIB] and data_format != DOCUMENTS_FORMAT:  # this split is ours too
+                held = with_passages(text, held, val_shards[0].map(), tokenizer.end_of_text)
         elif data_format == DOCUMENTS_FORMAT:
             held = hold_out(text, tokenizer.end_of_text, window, whole=True)
             val_shards = write("val", read_spans(text, held))

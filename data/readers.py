@@ -133,7 +133,7 @@ def _to_utf8(text: str, path: Path, first_line: int, config: DataConfig) -> byte
 def _wrong_encoding(place: str, config: DataConfig, sign: str = "") -> DataError:
     return DataError(
         f"{place}: not {config.encoding} text{sign}; convert this file from its own encoding, as with "
-        f"`iconv -f cp1252 -t {config.encoding}`, or if all files share that, set data.encoding (--encoding for prepare)"
+        f"`iconv -f cp1252 -t {config.encoding}`, or if all files share it, set data.encoding (--encoding for prepare)"
     )
 
 

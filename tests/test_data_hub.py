@@ -100,7 +100,10 @@ def test_fineweb_fetches_what_the_run_needs_once_and_resumes(tmp_path, hub, monk
 
     hub.transfers, hub.refused = [], set()
     (folder / names[1]).write_bytes(shard(names[1])[:-10])
+    (elsewhere := folder / ".download-node2/shard.incomplete").parent.mkdir()
+    elsewhere.write_bytes(b"another node is writing this")
     assert start(8001) == ["[1, 2, 3]"]
+    assert list(folder.glob(".download-*/*")) == [elsewhere]
     assert hub.transfers == [(names[1], 0), (names[3], 0)]
     assert all((folder / name).read_bytes() == shard(name) for name in names)
 

@@ -1,5 +1,6 @@
 """Shard files, and the rows that are served from them."""
 
+import hashlib
 import struct
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gpt_speedrun.data import DataConfig, DataError, loader, open_corpus, prepare, shards
+from gpt_speedrun.data import DataConfig, DataError, checks, loader, open_corpus, prepare, shards
 
 
 def shard_bytes(tokens, version=1):
@@ -132,11 +133,12 @@ def test_opening_reads_a_fixed_amount_of_huge_shards(tmp_path):
         with (tmp_path / name).open("wb") as file:
             file.write(struct.pack("<3i", 20240520, 1, 2 * 10**9))
             file.truncate(1024 + 4 * 10**9)  # sparse, so it takes no room
-    with mock.patch("numpy.fromfile", wraps=np.fromfile) as read:
+    with mock.patch("numpy.fromfile", side_effect=lambda path, dtype, count, offset: np.ones(count, dtype)) as read:
         corpus = load(tmp_path, 1024)
-    assert sum(call.args[2] for call in read.call_args_list) < 10**7
+    assert sum(call.args[2] for call in read.call_args_list) < 3 * 10**7
     assert corpus.val_tokens == 131072
-    assert corpus.train_rows(10**9, 4, 0).shape == (4, 1025)
+    with pytest.raises(DataError, match="run of zeros"):  # what the samples missed
+        corpus.train_rows(10**9, 4, 0)
 
 
 def test_nanogpt_files_are_read_as_they_are(tmp_path):
@@ -193,8 +195,8 @@ def test_bad_shards_are_refused(tmp_path, split, data, message):
 
 
 def test_an_id_that_sampling_missed_is_refused_when_served(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "SAMPLES", 1)
-    monkeypatch.setattr(loader, "SAMPLE_TOKENS", 2)
+    monkeypatch.setattr(checks, "SAMPLES", 1)
+    monkeypatch.setattr(checks, "SAMPLE_TOKENS", 2)
     corpus = load(write(tmp_path, [range(17), [*range(16), 257]]), vocab_size=257)
     with pytest.raises(DataError, match=r"000001\.bin holds the id 257"):
         corpus.train_rows(0, 4, 0)
@@ -227,7 +229,8 @@ def test_damaged_files_are_read_in_range_or_refused(name, edits, length):
         folder = Path(scratch)
         for file in "a_train_0.bin", "a_val_0.bin", "train.bin":
             (folder / file).write_bytes(shard_bytes(range(40))[1024 * (file == "train.bin") :])
-        shards.write_manifest(folder, 257, [shards.open_shard(folder / "a_train_0.bin")], "0")
+        digest = hashlib.sha256(shard_bytes(range(40))[1024:]).hexdigest()
+        shards.write_manifest(folder, 257, [shards.open_shard(folder / "a_train_0.bin")], {"train": digest})
         data = bytearray((folder / name).read_bytes())
         for at, patch in edits:
             data[at : at + len(patch)] = patch

@@ -57,7 +57,7 @@ def split(folder, texts):
 
 
 @settings(max_examples=25, deadline=None)
-@given(seeds=st.lists(st.integers(0, 40), min_size=10, max_size=80).filter(lambda seeds: len(set(seeds)) > 2))
+@given(seeds=st.lists(st.integers(0, 40), max_size=40).map(lambda seeds: [*seeds, *range(41)]))
 def test_whole_documents_are_held_out_with_their_copies(seeds):
     texts = [prose(seed, 10) for seed in seeds]
     with (
@@ -86,9 +86,9 @@ def test_one_big_document_gives_up_its_end(tmp_path, copies):
     assert val == [book[-700:] * copies]
 
 
-def test_of_a_few_big_documents_the_smallest_is_held_out_whole(tmp_path):
+def test_of_a_few_big_documents_the_smallest_gives_up_its_end(tmp_path):
     books = [prose(seed, words) for seed, words in enumerate([1100, 1000, 1200])]
-    assert split(tmp_path, books) == ([books[0], books[2]], [books[1]])
+    assert split(tmp_path, books) == ([books[0], books[1][:-2310], books[2]], [books[1][-2310:]])
 
 
 def test_a_small_file_beside_a_big_one_is_not_all_of_validation(tmp_path):
@@ -206,6 +206,21 @@ def test_text_is_cached_by_content(tmp_path):
     write_lines(Path(path), [prose(99), *texts[1:]])
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert start(path)[1] != fingerprint
+
+
+def test_nodes_that_no_lock_joins_prepare_side_by_side(tmp_path, monkeypatch):
+    config, opened = DataConfig(write_lines(tmp_path / "a.jsonl", map(prose, range(10))), vocab_size=257), []
+    monkeypatch.setattr("filelock.FileLock", mock.MagicMock())
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(corpus, "write_folder", write_folder)
+        write_folder(*arguments)
+        opened.append(open_corpus(config, 8, 8, print))
+
+    write_folder = corpus.write_folder
+    monkeypatch.setattr(corpus, "write_folder", overtaken)
+    assert open_corpus(config, 8, 8, print).facts() == opened[0].facts()
+    assert len(list(Path(os.environ["SPEEDRUN_CACHE"], "text").iterdir())) == 1
 
 
 def test_text_and_shards_mix_across_the_splits(tmp_path):

@@ -1,7 +1,9 @@
 """Text as people have it gives the tokens of a clean copy, or an error that says what to set."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
 import os
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gpt_speedrun.data import DataConfig, DataError, Tokenizer, read_tokens, readers
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer, prepare, read_tokens, readers
 
 DOCUMENTS = ["naïve café\n\nsecond paragraph", "a line\u2028separator", "東京 🙂"]
 PLAIN = "naïve café\n\nsecond paragraph\n"
@@ -68,6 +70,44 @@ def test_a_long_file_is_one_document_and_its_lines_are_counted(tmp_path, monkeyp
     assert read(write(tmp_path / "a.txt", SAVED_AS["crlf"](PLAIN * 9))) == [(PLAIN * 9)[:-1]]
     with pytest.raises(DataError, match="line 28:"):
         read(write(tmp_path / "a.txt", (PLAIN * 9).encode() + b"caf\xe9"))
+
+
+@pytest.mark.parametrize("name", ["a.jsonlines", "a.JL", "a.ndjson", "a.ldjson", "a.jsonl.bak", "a.jsonl~"])
+def test_other_names_for_json_lines(tmp_path, name):
+    assert read(write(tmp_path / name, LINES)) == DOCUMENTS
+
+
+def test_julia_is_not_json_lines(tmp_path):
+    assert read(write(tmp_path / "a.jl", "f(x) = 2x\n")) == ["f(x) = 2x"]
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t"), ("a.csv.gz", "\t")])
+def test_a_table_has_one_document_a_row(tmp_path, name, delimiter, quoting, form):
+    texts, table = [*DOCUMENTS, '"Yes," she said;\tno', "NA", "007", "long " * 30_000], io.StringIO()
+    rows = [["id", "body"], *enumerate(texts), [], ["", ""], [9, ""]]
+    csv.writer(table, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows(rows)
+    data = SAVED_AS[form](table.getvalue())
+    assert read(write(tmp_path / name, gzip.compress(data) if ".gz" in name else data), text_column="body") == texts
+
+
+def test_a_column_that_no_file_has_is_not_ignored(tmp_path):
+    config = DataConfig(str(write(tmp_path / "table.dat", "id,body\n1,text\n")), text_column="body")
+    with pytest.raises(DataError, match=r"table\.dat is plain text by its name"):
+        prepare(config, tmp_path / "out", print)
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", "plain " * 20_000 + "café"), ("a.csv", "text\ncafé")], ids=len)
+def test_one_file_in_another_encoding_is_to_be_converted(tmp_path, name, text):
+    write(tmp_path / name, text)
+    odd = write(tmp_path / "b.txt", "naïve".encode("cp1252"))
+    with pytest.raises(DataError, match=r"b\.txt, line 1: .*convert this file.*iconv -f cp1252 -t utf-8"):
+        read(tmp_path)
+    with pytest.raises(DataError, match=f"{name} is UTF-8, not cp1252"):
+        read(tmp_path, encoding="cp1252")
+    write(odd, odd.read_text("cp1252"))
+    assert [document[-4:] for document in read(tmp_path)] == ["café", "aïve"]
 
 
 def test_parquet(tmp_path):
@@ -133,6 +173,12 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
         ("a.json", '[{"text": "x"}]', "line 1: not a JSON object"),
         ("notes.log", "wide".encode("utf-16"), "line 1: not utf-8"),
         ("a.txt", "one\ntwo\0", "line 2: .* holds a NUL"),
+        ("a.csv", "id,body\n1,x", r"column 'text' is missing; set data.text_column .*\['id', 'body'\]"),
+        ("a.csv", "text,text\nx,y", "column 'text' is there twice"),
+        ("a.csv", "id,text\n1,x\n2,one, two", r"line 3: broken table \(3 fields under a header of 2"),
+        ("a.csv", 'id,text\n1,"cut sho', "line 2: broken table"),
+        ("a.tsv", 'id\ttext\n1\t"Yes," she said', "line 2: broken table"),
+        ("a.csv", b"text\ncaf\xe9", "line 2: not utf-8"),
         ("a.parquet", "text", "cannot read .* as Parquet"),
         ("a.zip", b"PK\3\4\0\0", "holds no text"),
     ],

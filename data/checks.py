@@ -17,20 +17,24 @@ ZERO_RUN = 64  # tokens. The id 0 is "!", and what a broken copy is filled with
 _OTHER_FORMATS = (b"\x93NUMPY", b"PK\3\4", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
 
 
-def check_shards(shards: list[Shard], split: str, vocab_size: int) -> str:
+def check_shards(shards: list[Shard], vocab_size: int) -> str:
     """Check shards against their manifest's digests, or else by samples. Returns the training digests known."""
-    digests = {folder: check_folder(folder, vocab_size) for folder in dict.fromkeys(s.path.parent for s in shards)}
-    unproven = [shard for shard in shards if (split_of(shard.path) or split) not in digests[shard.path.parent]]
+    digest, proven = "", set[Path]()
+    for folder in dict.fromkeys(shard.path.parent for shard in shards):
+        names, digests = check_folder(folder, vocab_size)
+        proven |= {folder / name for name in names if split_of(Path(name)) in digests}
+        digest += digests.get("train", "")
+    unproven = [shard for shard in shards if shard.path not in proven]
     for shard in unproven:
         _check_format(shard)
         check_zeros(shard, shard.read(max(0, shard.tokens - 2 * ZERO_RUN), 2 * ZERO_RUN))
     for shard, sample in samples(unproven):
         check_zeros(shard, sample)
-    return "".join(known.get("train", "") for known in digests.values())
+    return digest
 
 
-def check_folder(folder: Path, vocab_size: int) -> dict[str, str]:
-    """Hold a folder's shards to its manifest, and return its digests by split. Unchanged files are read only once."""
+def check_folder(folder: Path, vocab_size: int) -> tuple[list[str], dict[str, str]]:
+    """`read_manifest`, with the shards held to their digests. Unchanged files are read only once."""
     names, digests = read_manifest(folder, vocab_size)
     for split, digest in digests.items():
         shards = [open_shard(folder / name) for name in names if split_of(Path(name)) == split]
@@ -39,7 +43,7 @@ def check_folder(folder: Path, vocab_size: int) -> dict[str, str]:
                 f"the {split} shards in {folder} are damaged: they are not the tokens that {MANIFEST} records; "
                 "copy or prepare them again"
             )
-    return digests
+    return names, digests
 
 
 def samples(shards: list[Shard]) -> Iterator[tuple[Shard, np.ndarray]]:

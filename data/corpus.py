@@ -57,8 +57,8 @@ def open_corpus(
     train = [shard for shard in train if shard.path.resolve() not in scored]
     if not train:
         raise DataError("every training shard is a validation shard too; set data.val_source to other shards")
-    check_shards(val, "val", config.vocab_size)
-    corpus = Corpus(train, val, config, seq_len, check_shards(train, "train", config.vocab_size), data_format)
+    check_shards(val, config.vocab_size)
+    corpus = Corpus(train, val, config, seq_len, check_shards(train, config.vocab_size), data_format)
     if train_tokens > (one_pass := corpus.rows_per_pass * seq_len):
         passes = f"{train_tokens / one_pass:,.2f} passes over its {one_pass:,} training tokens"
         say(f"this run makes {passes}; the validation loss may rise after the first")
@@ -137,7 +137,7 @@ def _is_whole(folder: Path, vocab_size: int) -> bool:
     try:
         for path in shard_paths(folder, "val"):
             open_shard(path)
-        return bool(check_folder(folder, vocab_size))
+        return all(check_folder(folder, vocab_size))
     except DataError:
         return False
 

@@ -36,6 +36,7 @@ def _fetch(name: str, say: Say) -> Shard:
         with suppress(DataError):
             return open_shard(path)  # another rank fetched it meanwhile
         say(f"downloading {name} to {path.parent}")
+        path.parent.mkdir(exist_ok=True)
         # In a folder of its own, since a node that the lock does not reach may be fetching the same shard.
         with tempfile.TemporaryDirectory(prefix=".download-", dir=path.parent) as scratch:
             _download(path, scratch).replace(path)

@@ -19,14 +19,14 @@ from typing import NamedTuple
 import torch
 
 from gpt_speedrun.configs import schema
-from gpt_speedrun.data import Tokenizer
+from gpt_speedrun.data import Tokenizer, run_tokenizer
 from gpt_speedrun.harness import checkpoint, probe
 from gpt_speedrun.harness.config_files import build, read_config, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path, write_text
 from gpt_speedrun.harness.plan import Plan
 from gpt_speedrun.harness.progress import warn
-from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS
+from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS, summary_if_any
 from gpt_speedrun.harness.source import Source, original_code_advice
 from gpt_speedrun.model.gpt import GPT
 
@@ -64,7 +64,7 @@ def load(folder: str | Path, device: str | None = None, command: str = "eval") -
         model = GPT(config.model, config.data.vocab_size, config.train.seq_len).eval()
     with original_code_advice(folder, command):
         probe.load_checked(model, saved.model, saved.probe)
-    tokenizer = Tokenizer.load(folder) if exported else Tokenizer(config.data.vocab_size)
+    tokenizer = Tokenizer.load(folder) if exported else run_tokenizer(config.data, summary_if_any(folder))
     return Trained(model.requires_grad_(False).eval(), tokenizer, config)
 
 

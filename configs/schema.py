@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpt_speedrun.configs.fitting import fitted
 from gpt_speedrun.data.config import DataConfig, DataError
 from gpt_speedrun.harness.config import RunConfig, TrainConfig, WandbConfig
-from gpt_speedrun.harness.config_files import build, find_config, read_config, read_overrides
+from gpt_speedrun.harness.config_files import build, find_config, read_config, read_layers, read_overrides
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS
@@ -17,6 +18,7 @@ from gpt_speedrun.optim.config import OptimConfig, OptimError
 
 RECIPES = Path(__file__).parent
 DEFAULT_RECIPE = "quickstart"
+FOR_STDLIB = (DEFAULT_RECIPE, "smoke")
 # What ends a command with one line and status 2. OSError covers a missing permission and a full disk.
 MISTAKES = (UsageError, DataError, ModelError, OptimError, OSError)
 
@@ -51,16 +53,34 @@ def resumed(folder: Path, run_dir: str | None) -> dict[str, Any]:
     return values
 
 
-def load(arguments: Sequence[str]) -> Config:
-    """The config for `[CONFIG] [key=value ...]`, where CONFIG is a YAML file, a recipe's name or a run folder."""
+def load(arguments: Sequence[str], fit: bool = True) -> Config:
+    """The config for `[CONFIG] [key=value ...]`, where CONFIG is a YAML file, a recipe's name or a run folder.
+
+    To `fit` the default recipe's length to a user's text, this prepares the text.
+    """
     name, overrides = DEFAULT_RECIPE, arguments
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
         name, overrides = arguments[0], arguments[1:]
     changes = read_overrides(overrides, Config)
     if (Path(name) / CONFIG).is_file():
-        values = resumed(Path(name), changes.get("run.dir", name)) | {"run.dir": name}
+        layers = {Path(name): resumed(Path(name), changes.get("run.dir", name)) | {"run.dir": name}}
     else:
-        values = read_config(find_config(name, RECIPES), RECIPES)
-    config = build(Config, values | changes)
+        layers = read_layers(find_config(name, RECIPES), RECIPES)
+
+    # What is `given` on top of a recipe for stdlib may be other data, which its target and length do not suit.
+    recipe, values, given = None, dict[str, Any](), dict[str, Any]()
+    for path, layer in layers.items():
+        given |= layer
+        if path.parent == RECIPES.resolve() and path.stem in FOR_STDLIB:
+            recipe, values, given = path.stem, values | given, {}
+    given |= changes
+    config = build(Config, values | given)
     config.check()
-    return replace(config, data=config.data.absolute())
+    config = replace(config, data=config.data.absolute())
+    own = build(Config, values).data.absolute() if recipe else config.data
+    other = [key for key in ("source", "val_source", "vocab_size") if getattr(config.data, key) != getattr(own, key)]
+    if other and "train.target_loss" not in given:
+        config.train.target_loss = None
+    if fit and recipe == DEFAULT_RECIPE and "source" in other and "train.steps" not in given:
+        config.train = fitted(config.train, config.data, given)
+    return config

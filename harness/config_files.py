@@ -96,8 +96,13 @@ def find_config(name: str, recipes: Path, beside: Path = Path()) -> Path:
     raise UsageError(f"{name} is not a config file, a run folder or a recipe; the recipes are {', '.join(known)}")
 
 
-def read_config(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dict[str, Any]:
+def read_config(path: Path, recipes: Path) -> dict[str, Any]:
     """The settings in a YAML file and in those it extends, by dotted key."""
+    return {key: value for values in read_layers(path, recipes).values() for key, value in values.items()}
+
+
+def read_layers(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dict[Path, dict[str, Any]]:
+    """The same for each file apart, from the one that extends no other."""
     if path.resolve() in children:
         raise UsageError(f"{path} extends itself; remove one `extends:` from the circle")
     if path.stat().st_size > MAX_CONFIG_BYTES:
@@ -116,9 +121,9 @@ def read_config(path: Path, recipes: Path, children: Sequence[Path] = ()) -> dic
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise UsageError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
     if (parent := values.pop("extends", None)) is None:
-        return values
-    inherited = read_config(find_config(str(parent), recipes, path.parent), recipes, [*children, path.resolve()])
-    return inherited | values
+        return {path.resolve(): values}
+    inherited = read_layers(find_config(str(parent), recipes, path.parent), recipes, [*children, path.resolve()])
+    return inherited | {path.resolve(): values}
 
 
 def read_overrides(overrides: Sequence[str], schema: type) -> dict[str, Any]:

@@ -15,4 +15,8 @@ def run(args: Namespace) -> None:
     if args.markdown:
         print(markdown(Config()))
     else:
-        print("\n".join(f"{f'{key}={value}':<48}  # {meaning}" for key, value, meaning in entries(load(args.config))))
+        print(
+            "\n".join(
+                f"{f'{key}={value}':<48}  # {meaning}" for key, value, meaning in entries(load(args.config, fit=False))
+            )
+        )

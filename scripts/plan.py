@@ -71,6 +71,6 @@ def count(config: Config, ranks: int) -> dict[str, int]:
 
 
 def run(args: Namespace) -> None:
-    figures = count(load(args.config), args.ranks)
+    figures = count(load(args.config, fit=False), args.ranks)
     lines = [f"{name:<17}{text.format(figures[name] / unit)}" for name, (unit, text) in LINES.items()]
     print(json.dumps(figures) if args.json else "\n".join(lines))

@@ -1,10 +1,13 @@
 import os
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpt_speedrun.configs import fitting
 from gpt_speedrun.configs.schema import MISTAKES, RECIPES, Config, load
+from gpt_speedrun.data import open_corpus
 from gpt_speedrun.harness.config_files import key_types, settings, to_yaml
 
 KEYS = [key for key, _ in key_types(Config)]
@@ -101,4 +104,42 @@ def test_any_override_is_taken_alone_or_refused_by_name(key, value):
     except MISTAKES as refusal:
         assert key.rpartition(".")[2] in str(refusal)
     else:
-        assert {name for name, old in settings(load(["smoke"])).items() if after[name] != old} <= {key}
+        changed = {name for name, old in settings(load(["smoke"])).items() if after[name] != old}
+        assert changed <= ({key, "train.target_loss"} if key.startswith("data.") else {key})
+
+
+@pytest.fixture
+def text(tmp_path):
+    """About 20,000 tokens of bytes, with no passage twice."""
+    random = Random(0)
+    (tmp_path / "text.txt").write_text(" ".join(f"{random.getrandbits(16):x}" for _ in range(4500)))
+    return [f"data.source={tmp_path / 'text.txt'}", "data.vocab_size=257"]
+
+
+def test_the_default_run_takes_one_pass_over_a_users_text_with_no_target(text, tmp_path, capsys):
+    config = load(text)
+    one_pass = open_corpus(config.data, config.train.seq_len, 1, print).rows_per_pass * config.train.seq_len
+    assert config.train.steps * config.train.batch_tokens == one_pass and config.train.steps > 30
+    assert config.train.target_loss is None and "% of the text's" in capsys.readouterr().err
+    (tmp_path / "mine.yaml").write_text("extends: quickstart\n" + "\n".join(text).replace("=", ": "))
+    (tmp_path / "saved.yaml").write_text(to_yaml(config))
+    assert load([str(tmp_path / "mine.yaml")]) == load([str(tmp_path / "saved.yaml")]) == config
+
+
+def test_a_length_a_batch_or_a_target_that_the_user_set_is_obeyed(text, monkeypatch):
+    train = load([*text, "train.steps=150", "train.target_loss=2"]).train
+    assert (train.steps, train.batch_tokens, train.target_loss) == (150, 8192, 2)
+    train = load([*text, "train.batch_tokens=4096", "train.val_every=25"]).train
+    assert (train.steps, train.batch_tokens, train.seq_len, train.val_every) == (4, 4096, 1024, 25)
+    monkeypatch.setattr(fitting, "MOST_STEPS", 7)
+    assert load(text).train.steps == 7
+
+
+def test_only_a_target_for_stdlib_is_dropped():
+    lines = [
+        "smoke data.source=mine",
+        "quickstart data.vocab_size=257",
+        "quickstart data.source=stdlib",
+        "fineweb data.source=mine",
+    ]
+    assert [load(line.split()).train.target_loss for line in lines] == [None, None, 2.0, 3.28]

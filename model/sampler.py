@@ -46,9 +46,9 @@ class CandidateSampler:
         groups = math.gcd(GROUPS, seq_len)
         random = np.random.default_rng([self.seed, step])
         order = random.permutation(len(self.chances))
-        ends = np.cumsum(self.chances[order])[:-1]
-        points = (random.random() + np.arange(groups * self.size)) / groups
-        ids = order[np.searchsorted(ends, points, side="right")].reshape(self.size, groups).T.copy()
+        ends, points = np.cumsum(self.chances[order])[:-1], groups * self.size
+        before = np.ceil(groups * ends - random.random()).astype(int).clip(max=points)  # points before each end
+        ids = order.repeat(np.diff(before, prepend=0, append=points)).reshape(self.size, groups).T.copy()
         drawn = torch.from_numpy(ids)
         if self.log_probability.is_cuda:  # a copy from memory that is not pinned may wait for the GPU
             drawn = drawn.pin_memory()

@@ -86,11 +86,7 @@ def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dic
         return both_ways(compiled(lambda x, up, down: function(x, up, None, down, None)), x, up, down)
 
     def rotary(function: Callable) -> Callable[[], object]:
-        def turn(qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            q, k, v = qkv.unbind(2)
-            return function(q, angles), function(k, angles), 2 * v  # the values get a pass too, for their embeddings
-
-        return both_ways(compiled(turn), qkv)
+        return both_ways(compiled(lambda qkv: function(qkv, angles)), qkv)
 
     return {
         "head and loss: Triton": fused(Kernels(sum_exp=load("sum_exp"))),

@@ -69,12 +69,15 @@ class Attention(nn.Module):
         self, x: Tensor, values: Tensor, angles: Tensor, mask: Mask, cache: KVCache | None, kernels: Kernels
     ) -> Tensor:
         config = self.config
-        q, k, v = self.qkv(x, kernels.linear).unflatten(-1, (3, config.heads, -1)).unbind(2)
-        if config.positions == "rotary":
-            rope = kernels.norm_rotate if config.qk_norm else rotate
-            q, k = rope(q, angles), rope(k, angles)
-        elif config.qk_norm:
-            q, k = rms(q), rms(k)
+        qkv = self.qkv(x, kernels.linear).unflatten(-1, (3, config.heads, -1))
+        if config.positions == "rotary" and config.qk_norm:
+            q, k, v = kernels.norm_rotate(qkv, angles)
+        else:
+            q, k, v = qkv.unbind(2)
+            if config.positions == "rotary":
+                q, k = rotate(q, angles), rotate(k, angles)
+            elif config.qk_norm:
+                q, k = rms(q), rms(k)
         if self.value_mix is not None:
             v = v + self.value_mix * values.view_as(v)
         q, k, v = (t.to(values.dtype).transpose(1, 2) for t in (q, k, v))  # [rows, heads, time, head_dim]

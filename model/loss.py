@@ -13,7 +13,7 @@ from .kernels.fp8 import ALIGNMENT, Projection, projection
 from .sampler import Candidates
 
 # Logits in a chunk: enough to stay in a CPU's last cache, or to fill a GPU.
-CPU_CHUNK, GPU_CHUNK = 2**23, 2**29
+CPU_CHUNK, GPU_CHUNK = 2**23, 2**30
 CPU_ROWS = 512  # the fewest in a chunk, each of which costs a pass over the head's whole gradient
 
 
@@ -51,12 +51,7 @@ def chunk_loss(
     scale = ((shift - log_partition).exp() * scored)[..., None]  # turns the derivatives into ∂loss/∂logits
     target_grad = (torch.expm1(-losses) * target_derivatives * scored)[..., None]  # ∂loss/∂(the target's logit)
     x_grad = ((derivatives @ negatives) * scale + target_rows * target_grad).to(x.dtype)
-    return (
-        (losses * scored).sum(),
-        x_grad,
-        (derivatives.mT @ (x32 * scale).to(x.dtype)).to(weight.dtype),
-        x32 * target_grad,
-    )
+    return (losses * scored).sum(), x_grad, derivatives.mT @ (x32 * scale).to(x.dtype), x32 * target_grad
 
 
 class HeadLoss(torch.autograd.Function):
@@ -95,7 +90,7 @@ class HeadLoss(torch.autograd.Function):
                 if ids is None:
                     weight_grad += grads[1]
                 else:
-                    weight_grad.index_add_(0, ids.flatten(), grads[1].flatten(0, 1))
+                    weight_grad.index_add_(0, ids.flatten(), grads[1].flatten(0, 1).to(weight.dtype))
                 weight_grad.index_add_(0, chunk[1].clamp_min(0).flatten(), grads[2].flatten(0, -2))
             del grads  # before the next chunk is made
         if differentiate:

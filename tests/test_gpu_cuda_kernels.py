@@ -108,13 +108,13 @@ def test_norm_rotate(pairs, dtype):
     angles = torch.stack([theta.cos(), theta.sin()])
 
     def formula(qkv):
-        x = qkv[:, :, 1]
+        x = qkv[:, :, :2]
         x = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
-        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(-1j * theta.double())[:, None]
-        return torch.cat([turned.real, turned.imag], -1)
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(-1j * theta.double())[:, None, None]
+        return torch.cat([torch.cat([turned.real, turned.imag], -1), qkv[:, :, 2:]], 2)
 
     qkv = normal(2, 3, 3, 2, 2 * pairs, dtype=dtype)
-    assert_same_function(lambda qkv: rotary_triton.norm_rotate(qkv[:, :, 1], angles), formula, qkv)
+    assert_same_function(lambda qkv: torch.stack(rotary_triton.norm_rotate(qkv, angles), 2), formula, qkv)
 
 
 def mlp_formula(x, up, up_bias, down, down_bias):

@@ -50,12 +50,12 @@ def test_the_last_rows_past_two_to_the_31(name):
         x, rest = normal(43008, 50304), [normal(50304, dtype=torch.float32), skip, 15.0]
         wanted = choice.Kernels().sum_exp(x[-4:], rest[0], skip[-4:], 15.0)[1:]
         got = choice.load(name)(x, *rest)[1:]
+    elif name == "norm_rotate":
+        x, angles = normal(1000, 1024, 3, 6, 128), normal(2, 1024, 64, dtype=torch.float32)
+        wanted, got = choice.Kernels().norm_rotate(x[-4:], angles), choice.load(name)(x, angles)
     else:
-        if name == "norm_rotate":
-            x, rest = normal(2800, 1024, 6, 128), [normal(2, 1024, 64, dtype=torch.float32)]
-        else:
-            x, rest = normal(700_000, 64), [normal(3072, 64), None, normal(64, 3072), None]
-        wanted, got = [getattr(choice.Kernels(), name)(x[-4:], *rest)], [choice.load(name)(x, *rest)]
+        x, rest = normal(700_000, 64), [normal(3072, 64), None, normal(64, 3072), None]
+        wanted, got = [choice.Kernels().relu2_mlp(x[-4:], *rest)], [choice.load(name)(x, *rest)]
     for a, b in zip(got, wanted, strict=True):
         assert (a[-4:] - b).abs().max() <= 0.02 * b.abs().max()
 

@@ -147,7 +147,7 @@ def fails_to_launch(*_):
     ("broken", "reason"),
     [
         (slightly_wrong_gradient, "it disagrees with torch"),
-        (lambda x, angles: x * torch.nan, "it disagrees with torch"),
+        (lambda qkv, angles: (qkv * torch.nan).unbind(2), "it disagrees with torch"),
         (fails_to_launch, "RuntimeError: out of resource: shared memory"),
     ],
 )

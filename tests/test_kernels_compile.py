@@ -27,8 +27,8 @@ def loss(cap):
     )
 
 
-def rotary(grad):
-    return rotary_triton.launch(empty(1, 16, 3, 6, 128)[:, :, 0], empty(2, 16, 64, dtype=torch.float32), grad)
+def rotary(*others):
+    return rotary_triton.launch(empty(1, 16, 3, 6, 128), empty(2, 16, 64, dtype=torch.float32), *others)
 
 
 def symmetric(x, add=None, dtype=torch.bfloat16):
@@ -38,8 +38,8 @@ def symmetric(x, add=None, dtype=torch.bfloat16):
 LAUNCHES = {
     "loss": lambda: loss(15.0),
     "loss, no cap": lambda: loss(0.0),
-    "rotary": lambda: rotary(None),
-    "rotary, backward": lambda: rotary(empty(1, 16, 6, 128)),
+    "rotary": lambda: rotary(empty(16), empty(16), None, None),
+    "rotary, backward": lambda: rotary(*[empty(16)] * 4),
     "mlp": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), None, None),
     "mlp, bias": lambda: mlp_triton.launch(empty(16, 768), empty(3072, 768), empty(3072), None),
     "mlp, backward": lambda: mlp_triton.launch(empty(16, 768), empty(768, 3072), None, empty(16, 3072)),

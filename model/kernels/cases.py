@@ -94,7 +94,7 @@ class Cases:
     def norm_rotate(self, function: Callable) -> Run:
         (rows, time), size = self.batch(), self.config.head_size
         angles, qkv = rotary_angles(time, size).to(self.device), self.normal(rows, time, 3, self.config.heads, size)
-        return self.forward_backward(lambda qkv: [function(x, angles) for x in qkv.unbind(2)[:2]], qkv)
+        return self.forward_backward(lambda qkv: list(function(qkv, angles)), qkv)
 
     def relu2_mlp(self, function: Callable) -> Run:
         width, hidden = self.config.width, self.config.width * self.config.mlp_ratio

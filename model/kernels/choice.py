@@ -28,7 +28,7 @@ class Kernels:
     """What a model computes with. The defaults are the twins."""
 
     sum_exp: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]] = cross_entropy.sum_exp
-    norm_rotate: Callable[[Tensor, Tensor], Tensor] = rotary.norm_rotate
+    norm_rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = rotary.norm_rotate
     relu2_mlp: Callable[..., Tensor] = mlp.relu2_mlp
     projection: Callable[[Tensor], fp8.Projection] = fp8.projection
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # in the blocks

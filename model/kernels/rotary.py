@@ -24,5 +24,7 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([u * cos + v * sin, v * cos - u * sin], dim=-1).to(x.dtype)
 
 
-def norm_rotate(x: Tensor, angles: Tensor) -> Tensor:
-    return rotate(rms(x), angles)
+def norm_rotate(qkv: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries and keys of `qkv` [rows, time, 3, heads, head_dim], normalised and turned; and its values."""
+    q, k, v = qkv.unbind(2)
+    return rotate(rms(q), angles), rotate(rms(k), angles), v

@@ -4,13 +4,29 @@ The head's loss is also set beside plain compiled logits, and beside Liger-Kerne
 a median, and the memory is the most that a call adds to what its inputs take.
 """
 
+__lazy_modules__ = [
+    "torch",
+    "gpt_speedrun.model.kernels.choice",
+    "gpt_speedrun.model.kernels.cross_entropy",
+    "gpt_speedrun.model.kernels.rotary",
+    "gpt_speedrun.model.loss",
+    "gpt_speedrun.optim.products",
+]
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.model.kernels.choice import Kernels, load
+from gpt_speedrun.model.kernels.cross_entropy import softcap
+from gpt_speedrun.model.kernels.rotary import rotary_angles
+from gpt_speedrun.model.loss import chunk_loss, head_loss
+from gpt_speedrun.optim.products import torch_symmetric_product
 from gpt_speedrun.scripts._racing import at_least, count_gpus
 
 HEAD_DIM, VOCAB_SIZE, CAP = 128, 50304, 15.0
@@ -24,7 +40,6 @@ def arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if not count_gpus():
         raise UsageError("`speedrun bench kernels` needs a CUDA GPU and found none")
-    import torch
     from triton.testing import do_bench
 
     print(f"{args.rows * 1024:,} tokens of width {args.heads * HEAD_DIM}, in bf16, on {torch.cuda.get_device_name()}")
@@ -41,13 +56,6 @@ def run(args: Namespace) -> None:
 
 
 def cases(rows: int, time: int, heads: int, vocab_size: int, device: Any) -> dict[str, Callable[[], object]]:
-    import torch
-
-    from gpt_speedrun.model.kernels.choice import Kernels, load
-    from gpt_speedrun.model.kernels.cross_entropy import softcap
-    from gpt_speedrun.model.kernels.rotary import rotary_angles
-    from gpt_speedrun.model.loss import chunk_loss, head_loss
-    from gpt_speedrun.optim.products import torch_symmetric_product
     from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product
 
     width, twins, compiled = heads * HEAD_DIM, Kernels(), partial(torch.compile, dynamic=False)

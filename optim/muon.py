@@ -69,9 +69,9 @@ class Muon(StackedOptimizer):
     def _move(self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, beta: Tensor) -> None:
         grad = stack.join(grads)
         momentum = stack.state["momentum"].lerp_(grad, 1 - beta)
-        ahead = grad.lerp(momentum, beta) if group["nesterov"] else momentum
+        direction = grad.lerp(momentum, beta) if group["nesterov"] else momentum
         dtype = group["dtype"] or (torch.bfloat16 if grad.is_cuda else stack.dtype)
-        update = orthogonalize(ahead, group["coefficients"], group["iterations"], dtype).to(stack.dtype)
+        update = orthogonalize(direction, group["coefficients"], group["iterations"], dtype).to(stack.dtype)
         if group["normuon"]:
             _even_out(update, stack.state["variance"], group["normuon_beta"])
         if (decay := group["weight_decay"]) and group["cautious"]:

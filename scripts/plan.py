@@ -4,11 +4,25 @@ speedrun plan fineweb --ranks 8
 speedrun plan fineweb --ranks 8 --json model.ngrams=3
 """
 
+__lazy_modules__ = [
+    "torch",
+    "gpt_speedrun.harness.memory",
+    "gpt_speedrun.model.gpt",
+    "gpt_speedrun.optim.collectives",
+    "gpt_speedrun.optim.router",
+]
+
 import json
 from argparse import ArgumentParser, Namespace
 
+import torch
+
 from gpt_speedrun.configs.schema import Config, load
+from gpt_speedrun.harness.memory import GPU_RESERVE, micro_rows
 from gpt_speedrun.harness.plan import Plan, micro_batches
+from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.optim.collectives import CountedCollectives
+from gpt_speedrun.optim.router import Router
 from gpt_speedrun.scripts._racing import at_least
 
 LINES = {  # each figure's unit, and how it is shown
@@ -31,19 +45,12 @@ def arguments(parser: ArgumentParser) -> None:
 def count(config: Config, ranks: int) -> dict[str, int]:
     """The real model and router take the largest step's exchange, on tensors that have a shape and no values."""
     plan, train = Plan(config.train, config.data.vocab_size, ranks), config.train
-    import torch
-
-    from gpt_speedrun.harness import memory
-    from gpt_speedrun.model.gpt import GPT
-    from gpt_speedrun.optim import Router
-    from gpt_speedrun.optim.collectives import CountedCollectives
-
     dtype, collectives = torch.float32 if train.precision == "fp32" else torch.bfloat16, CountedCollectives(ranks)
     with torch.device("meta") as meta:
         model = GPT(config.model, config.data.vocab_size, train.seq_len, dtype)
     router = Router(model.roles(), config.optim, collectives=collectives, dtype=dtype)
     weight_bytes = sum(p.nbytes for p in model.parameters())
-    most = memory.micro_rows(train, meta, weight_bytes, model.bytes_per_token())
+    most = micro_rows(train, meta, weight_bytes, model.bytes_per_token())
     sizes = [len(rows) for rows in micro_batches(range(max(s.rows for s in plan.stages)), ranks - 1, ranks, most)]
 
     # The rows that a sparse table sends depend on the text. At most, each token reads a different one.
@@ -64,7 +71,7 @@ def count(config: Config, ranks: int) -> dict[str, int]:
         "parameters": sum(p.numel() for p in model.parameters()),
         "tokens": tokens,
         "flops": round(tokens * plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates))),
-        "bytes_per_rank": weight_bytes + gradient_bytes + router.bytes_held() + activation_bytes + memory.GPU_RESERVE,
+        "bytes_per_rank": weight_bytes + gradient_bytes + router.bytes_held() + activation_bytes + GPU_RESERVE,
         "collectives": len(collectives.sizes),
         "bytes_exchanged": sum(collectives.sizes),
     }

@@ -141,7 +141,7 @@ def test_a_full_size_step_with_sparse_tables_reads_nothing_back(size):
     plan = Plan(replace(config.train, batch_ramp=[1]), 50257, size)
     parts = train_gpt.Parts(
         *(config, Ranks(0, size, meta), plan, RandomText(config.train.seq_len), model, router, 24, None, None),
-        lambda *arguments: train_gpt.passes(model, *arguments),
+        *(lambda *arguments: train_gpt.passes(model, *arguments), None, None),
     )
     assert all(train_gpt.train_step(parts, {}, step).is_meta for step in range(2))
     assert sum(grad is not None and grad.is_sparse and grad._values().numel() > 2**20 for grad in stepped) == 4

@@ -107,5 +107,5 @@ class NormRotate(torch.autograd.Function):
         return backward(*ctx.saved_tensors, list(grads)), None
 
 
-def norm_rotate(qkv: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def norm_rotate(qkv: Tensor, angles: Tensor) -> tuple[Tensor, ...]:
     return NormRotate.apply(qkv, angles)

@@ -31,6 +31,10 @@ def micro_batches(rows: range, rank: int, ranks: int, most: int) -> list[range]:
     return split(share, -(-len(share) // most))
 
 
+def validation_gap(steps: int, val_every: int | None) -> int:
+    return -(-steps // 10) if val_every is None else val_every
+
+
 class Plan:
     def __init__(self, config: TrainConfig, vocab_size: int, ranks: int) -> None:
         self.config, self.stages = config, list[Stage]()
@@ -68,8 +72,7 @@ class Plan:
         return sum(figure(s) * (end - s.first_row) for s, end in zip(self.stages, ends, strict=True)) / ends[-1]
 
     def validates(self, done: int) -> bool:
-        every = self.config.val_every
-        return self.due(done, -(-self.config.steps // 10) if every is None else every)
+        return self.due(done, validation_gap(self.config.steps, self.config.val_every))
 
     def due(self, done: int, every: int) -> bool:
         """Whether something done at the end and every `every` steps (never, if 0) follows step number `done`."""

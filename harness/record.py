@@ -11,17 +11,10 @@ from .clock import process_seconds
 from .config import RunConfig
 from .config_files import settings, to_yaml
 from .progress import Progress, say
-from .run_folder import THEN, RunFolder
+from .run_folder import DIVERGED, MIXED, RULE, THEN, RunFolder, followed_by
 from .source import ARCHIVE, Source, listing
 from .summary import outcome, verdict
 from .tracker import Tracker
-
-
-def followed_by(history: str | None, now: str) -> str:
-    """A fact's values over a run's resumes, ending with `now`."""
-    if not history:
-        return now
-    return history if history.rpartition(THEN)[2] == now else f"{history}{THEN}{now}"
 
 
 class NoRecord:
@@ -54,14 +47,14 @@ class Record(NoRecord):
         source.add_user_modules()
         if done and any(previous.get(key) != facts[key] for key in ("world_size", "hardware", "precision")):
             # Its time is now a sum over different machines, and must not be ranked as that of the last.
-            self.facts["hardware"] = facts["hardware"] | {"device": f"mixed, ending on {facts['hardware']['device']}"}
+            self.facts["hardware"] = facts["hardware"] | {"device": MIXED + facts["hardware"]["device"]}
         self.facts["engine"] = previous.get("engine", {}) if done else {}
         self.earlier_seconds = previous.get("wall_seconds", 0.0)
         self.rows: list[dict[str, Any]] = []
         if not previous:
             self.summarise()  # first, because the summary is what marks the folder as a run's
-        rule = "=" * 100
-        header = f"{listing(source.trainer)}{rule}\n{config_yaml}{json.dumps(facts)}\n{rule}\n"
+        about = json.dumps({**facts, "code_fingerprint": source.fingerprint()})
+        header = f"{listing(source.trainer)}{RULE}\n{config_yaml}{about}\n{RULE}\n"
         self.rows = folder.begin(config_yaml, header, done)
         self.tracker = Tracker(config.wandb, folder.path, self.facts["id"], settings(config), say)
         self.progress = Progress(done, self.train.steps)
@@ -121,6 +114,8 @@ class Record(NoRecord):
     def finish(self, status: str, **facts: Any) -> None:
         self.progress.close()
         self.facts |= facts
+        if status == "diverged":
+            self.folder.log.write(f"{DIVERGED}{self.rows[-1]['step']}\n")
         self.summarise(status)
         self.tracker.finish({key: value for key, value in self.summary.items() if key != "modules"})  # paths stay here
         self.summarise(status)  # again, now that `wall_seconds` is whole

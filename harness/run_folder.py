@@ -32,7 +32,16 @@ FREE_KEYS = (
     "data.val_source",
 )
 THEN = ", then "  # in the summary, between the values of a fact that changed on a resume
+MIXED = "mixed, ending on "  # before the device of a run that was resumed on another
+RULE, DIVERGED = "=" * 100, "diverged at step "  # lines of the log
 STEP_LINE = re.compile(r"step:(\d+)/\d+ ")
+
+
+def followed_by(history: str | None, now: str) -> str:
+    """A fact's values over a run's resumes, ending with `now`."""
+    if not history:
+        return now
+    return history if history.rpartition(THEN)[2] == now else f"{history}{THEN}{now}"
 
 
 def new_folder_name() -> Path:

@@ -8,11 +8,12 @@ __lazy_modules__ = [
     "gpt_speedrun.harness.analysis.runner",
 ]
 
+import re
 import shutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -22,9 +23,18 @@ import torch
 
 from gpt_speedrun.configs.schema import Config
 from gpt_speedrun.data import open_corpus
-from gpt_speedrun.harness.analysis.revisions import frozen_source
-from gpt_speedrun.harness.analysis.runner import Entry, Runner, digest, launch_trainer, tell
-from gpt_speedrun.harness.config_files import build, settings
+from gpt_speedrun.data.config import STDLIB, as_list, is_local
+from gpt_speedrun.harness.analysis.revisions import Fingerprints, frozen_source
+from gpt_speedrun.harness.analysis.runner import (
+    DATA_CHANGED,
+    Entry,
+    Runner,
+    SourceChanged,
+    digest,
+    launch_trainer,
+    tell,
+)
+from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import user_path
 from gpt_speedrun.harness.plan import Plan
@@ -74,37 +84,46 @@ class Launcher:
     source: Path
     ranks: int
     first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
+    seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the fingerprints of each source's data settings
 
-    def entry(self, name: str, config: Config, source: Path | None = None) -> Entry:
+    def entry(self, name: str, config: Config) -> Entry:
+        return self.entry_in(self.source, name, settings(config), self.prepare(config))
+
+    def prepare(self, config: Config) -> Fingerprints:
         """Checks all that can be checked without a model, and prepares the data."""
-
         tokens = Plan(config.train, config.data.vocab_size, self.ranks).tokens(config.train.steps)
         corpus = open_corpus(config.data, config.train.seq_len, tokens, tell)
-        other, validation = self.first = self.first or (name, corpus.val_fingerprint)
-        if corpus.val_fingerprint != validation:
+        return corpus.train_fingerprint, corpus.val_fingerprint
+
+    def entry_in(self, source: Path, name: str, values: Mapping[str, Any], fingerprints: Fingerprints) -> Entry:
+        """An entry for any copy of the source, from the settings and the data that its code made."""
+        training, validation = fingerprints
+        data = {"val_fingerprint": validation}
+        if all(part == STDLIB or is_local(part) for part in as_list(values["data.source"])):
+            data["train_fingerprint"] = training  # of a download, a longer run fetches more
+        asked = str([source, *(value for key, value in values.items() if key.startswith("data."))])
+        if self.seen.setdefault(asked, data) != data:
+            raise SourceChanged(DATA_CHANGED)
+        other, shared = self.first = self.first or (name, validation)
+        if validation != shared:
             raise UsageError(
                 f"{name} and {other} validate on different tokens, so their losses cannot be ranked; "
                 "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset"
             )
-        source = source or self.source
-        context = [corpus.train_fingerprint, validation, Source(source).fingerprint(), version("torch"), self.ranks]
-        return Entry(name, settings(config) | {"run.dir": None}, str(context), source)
+        context = [training, validation, Source(source).fingerprint(), version("torch"), self.ranks]
+        launch = None if source == self.source else partial(launch_trainer, source, self.ranks)
+        return Entry(name, {**values, "run.dir": None}, str(context), source, launch, data)
 
-    def entry_in(self, source: Path, name: str, values: Mapping[str, Any]) -> Entry:
-        """The same for another copy of the source, and settings that its code made. This code checks their data."""
-        known = settings(Config())
-        shared = {key: value for key, value in values.items() if key in known and key.startswith(("data.", "train."))}
-        entry = self.entry(name, build(Config, shared), source)
-        return replace(entry, settings={**values, "run.dir": None}, launch=partial(launch_trainer, source, self.ranks))
-
-    def runner(self, kind: str, entries: Sequence[Entry]) -> Runner:
-        """Unless --out is given, its folder is named by `entries`, so that the same command comes back to it."""
-
-        folder = self.args.out or Path("logs", f"{kind}-{digest([entry.digest() for entry in entries])}")
+    def runner(self, kind: str, entries: Sequence[Entry], keys: Sequence[str] = ()) -> Runner:
+        """Unless --out is given, its folder is named by `entries` and the `keys` searched, to be found again."""
+        folder = self.args.out or Path(
+            "logs", f"{kind}-{digest([*(entry.digest() for entry in entries), *sorted(keys)])}"
+        )
         folder = user_path(folder)
         tell(f"{'Going on with the' if folder.exists() else 'Starting a'} {kind} in {folder}")
         folder.mkdir(parents=True, exist_ok=True)
-        return Runner(folder, partial(launch_trainer, self.source, self.ranks), self.args.keep_checkpoints)
+        launch = partial(launch_trainer, self.source, self.ranks)
+        return Runner(folder, partial(launch, trial=True) if keys else launch, self.args.keep_checkpoints)
 
 
 @contextmanager
@@ -121,8 +140,13 @@ def launching(args: Namespace) -> Iterator[Launcher]:
 def refuse_idle_keys(keys: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> None:
     """Varying a setting of an optimizer that none of `configs` uses would run the same config again and again."""
     for key in keys:
-        section, _, optimizer = key.rpartition(".")[0].rpartition(".")
-        switch = f"{section}.use"
+        if not (named := re.match(r"(optim\.\w+)\.(\w+)\.", key)) or named[2] == "schedule":
+            continue
+        switch, part = f"{named[1]}.use", named[2]
         used = [config[switch] for config in configs if switch in config]
-        if used and optimizer not in (*used, "args", "schedule"):
-            raise UsageError(f"{key} has no effect while {switch}={used[0]}; add {switch}={optimizer}")
+        imported = [name for name in used if "." in name]
+        # A class of the user's own may extend a built-in optimizer, and then takes its settings.
+        heeded = imported if part == "args" else part in used or any(not name.startswith("torch.") for name in imported)
+        if used and not heeded:
+            wanted = "package.Class" if part == "args" else part
+            raise UsageError(f"{key} has no effect while {switch}={used[0]}; add {switch}={wanted}")

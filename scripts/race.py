@@ -32,14 +32,14 @@ from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race, interpolated_race
 from gpt_speedrun.harness.analysis.groups import unique
 from gpt_speedrun.harness.analysis.plot import draw
-from gpt_speedrun.harness.analysis.revisions import WORKING_TREE, frozen_source, settings_in
+from gpt_speedrun.harness.analysis.revisions import WORKING_TREE, Fingerprints, frozen_source, settings_in
 from gpt_speedrun.harness.analysis.runner import Entry, tell
 from gpt_speedrun.harness.analysis.tables import report
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
 from gpt_speedrun.harness.source import ROOT
-from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching, refuse_idle_keys
+from gpt_speedrun.scripts._racing import Launcher, at_least, launch_arguments, launching, refuse_idle_keys
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -67,23 +67,24 @@ def command_lines(words: Words) -> list[tuple[str, list[str]]]:
     return result
 
 
-def contenders(args: Namespace, stack: ExitStack) -> list[tuple[str, Path, dict[str, Any]]]:
-    """The name, source and settings of each command line in each revision."""
-    words, result = read_words(args.word), []
+def contenders(args: Namespace, launcher: Launcher, stack: ExitStack) -> list[Entry]:
+    """Each command line in each revision."""
+    words, found = read_words(args.word), list[tuple[str, Path, dict[str, Any], Fingerprints]]()
     lines = command_lines(words)
-    for revision in [WORKING_TREE] if args.revisions is None else args.revisions.split(","):
+    if args.revisions is None:
+        for name, config in [(name, load(line)) for name, line in lines]:
+            found.append((name, launcher.source, settings(config), launcher.prepare(config)))
+    for revision in [] if args.revisions is None else args.revisions.split(","):
         source = stack.enter_context(frozen_source(ROOT, revision))
         title = "working tree" if revision == WORKING_TREE else revision
         for name, line in lines:
-            if args.revisions is None:
-                result.append((name, source, settings(load(line))))
-                continue
             try:
-                result.append((f"{title} {name}" if lines[1:] else title, source, settings_in(source, line)))
+                found.append((f"{title} {name}" if lines[1:] else title, source, *settings_in(source, line)))
             except UsageError as error:
                 raise UsageError(f"{title}: {error}") from None
-    refuse_idle_keys(list(words.choices), [values for _, _, values in result])
-    return result
+    names, sources, configs, fingerprints = zip(*found, strict=True)
+    refuse_idle_keys(list(words.choices), configs)
+    return list(map(launcher.entry_in, sources, unique(names), configs, fingerprints))
 
 
 def twins(entries: Sequence[Entry]) -> list[tuple[str, str]]:
@@ -98,14 +99,14 @@ def run(args: Namespace) -> None:
         raise UsageError("--fit cannot confirm a schedule on one seed; --seeds 5 would work")
 
     with ExitStack() as stack:
-        names, sources, configs = zip(*contenders(args, stack), strict=True)
+        launcher = stack.enter_context(launching(args))
+        entries = contenders(args, launcher, stack)
+        configs = [entry.settings for entry in entries]
         target = configs[0]["train.target_loss"]
         if target is None or any(config["train.target_loss"] != target for config in configs):
             raise UsageError("a race needs one target for all its configs; add train.target_loss=LOSS")
         first = configs[0]["seed"] if args.first_seed is None else args.first_seed
-        seeds, launcher = range(first, first + args.seeds), stack.enter_context(launching(args))
-        entries = list(map(launcher.entry_in, sources, unique(names), configs))
-        runner = launcher.runner("race", entries)
+        seeds, runner = range(first, first + args.seeds), launcher.runner("race", entries)
         for a, b in twins(entries):
             tell(f"{a} and {b} have the same trainer and the same settings")
         if args.fit:
@@ -120,8 +121,9 @@ def run(args: Namespace) -> None:
         if code.get(a) == code.get(b):
             notes.append(f"{a} and {b} are identical, so any difference between them is noise.")
     result = compare(groups, target, args.alpha, ATTEMPTS if args.fit else 1)
-    result |= {"notes": result["notes"] + notes, "folder": str(runner.folder)}
-    write_text(runner.folder / "race.json", json.dumps(result, indent=2) + "\n")
-    draw(groups, result, runner.folder / "race.png")
-    tell(f"Plot: {runner.folder / 'race.png'}")
+    suffix, basis = runner.claim("race")
+    result |= {"notes": result["notes"] + notes, "folder": str(runner.folder), "rests_on": basis}
+    write_text(runner.folder / f"race{suffix}.json", json.dumps(result, indent=2) + "\n")
+    draw(groups, result, plot := runner.folder / f"race{suffix}.png")
+    tell(f"Plot: {plot}")
     print(json.dumps(result, indent=2) if args.json else f"\n{report(result)}")

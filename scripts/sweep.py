@@ -20,17 +20,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
-from gpt_speedrun.configs.schema import DEFAULT_RECIPE, Config, load
+from gpt_speedrun.configs.schema import DEFAULT_RECIPE, MISTAKES, Config, load
+from gpt_speedrun.data.config import DataError
 from gpt_speedrun.harness.analysis import sweep
 from gpt_speedrun.harness.analysis.alternatives import Words, grid, overrides, read_words, short_name
 from gpt_speedrun.harness.analysis.comparison import compare
-from gpt_speedrun.harness.analysis.runner import Entry
+from gpt_speedrun.harness.analysis.runner import BadSetting, Entry, SourceChanged
 from gpt_speedrun.harness.analysis.tables import report, table, wrap
 from gpt_speedrun.harness.config import RunConfig
 from gpt_speedrun.harness.config_files import key_types, settings, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
-from gpt_speedrun.scripts._racing import at_least, launch_arguments, launching, refuse_idle_keys
+from gpt_speedrun.scripts._racing import Launcher, at_least, launch_arguments, launching, refuse_idle_keys
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -63,43 +64,63 @@ def check(words: Words) -> list[tuple[dict[str, str], Config]]:
     return loaded
 
 
+def whole_keys(words: Words) -> list[str]:
+    """The ranges that take whole numbers. An optimizer's own arguments have no declared type, so their ends decide."""
+    kinds = dict(key_types(Config))
+    return [
+        key
+        for key, span in words.ranges.items()
+        if (kinds[key] in (int, list[int]) or int in get_args(kinds[key]) if key in kinds else span.looks_whole)
+    ]
+
+
+def trial_entry(launcher: Launcher, words: Words, values: dict[str, str]) -> Entry:
+    try:
+        return launcher.entry(short_name(values), configured(words, values))
+    except (SourceChanged, DataError, OSError):  # the data was in order when the sweep began
+        raise
+    except MISTAKES as error:
+        raise BadSetting(str(error)) from None
+
+
 def run(args: Namespace) -> None:
     words = read_words(args.word)
     corners, start = check(words), configured(words, {})
     target, seed = start.train.target_loss, start.seed if args.first_seed is None else args.first_seed
     if args.by == "seconds" and target is None:
         raise UsageError("--by seconds needs a target; add train.target_loss=LOSS")
-    whole = [key for key, kind in key_types(Config) if kind in (int, list[int]) or int in get_args(kind)]
 
     with launching(args) as launcher:
-
-        def make(values: dict[str, str]) -> Entry:
-            return launcher.entry(short_name(values), configured(words, values))
-
+        make = partial(trial_entry, launcher, words)
         first = launcher.entry("start", start)
         for values, config in corners:
             launcher.entry(short_name(values), config)
-        runner = launcher.runner("sweep", [first])
+        runner = launcher.runner("sweep", [first], [*words.choices, *words.ranges])
         attempt = partial(sweep.try_values, runner, make, seed)
-        trials = sweep.search(attempt, words.choices, words.ranges, whole, args.trials, args.by)
+        trials = sweep.search(attempt, words.choices, words.ranges, whole_keys(words), args.trials, args.by)
         if (best := trials[0]).failure:
             raise UsageError("every trial diverged or failed; search other values")
+        if args.by == "seconds" and len(runner.hardware) > 1:
+            raise UsageError(f"the trials in {runner.folder} ran on different hardware; give --out a new folder")
 
-        path, typed = runner.folder / "best.yaml", " ".join(overrides(best.values))
+        suffix, basis = runner.claim("sweep", f"by {args.by}", f"from {first.digest()}")
+        path, figures = runner.folder / f"best{suffix}.yaml", runner.folder / f"sweep{suffix}.json"
+        typed, warnings = " ".join(overrides(best.values)), sweep.edges(best.values, words.choices, words.ranges)
+        rows = [trial._asdict() | {"loss": trial.loss if math.isfinite(trial.loss) else None} for trial in trials]
+        result: dict[str, Any] = {"best": best.values, "config": str(path), "warnings": warnings}
+        result |= {"trials": rows, "retest": None, "rests_on": basis}
+        write_text(figures, json.dumps(result, indent=2) + "\n")
         config = replace(configured(words, best.values), run=RunConfig())
         write_text(path, f"# The best of a sweep: {json.dumps(typed)}\n{to_yaml(config)}")
+
         winner, retest = replace(make(best.values), name="best"), None
         if args.seeds and winner.digest() != first.digest():
             groups = runner.interleave([first, winner], range(seed + 1, seed + 1 + args.seeds), "retest")
-            retest = compare(groups, target, args.alpha)
+            retest = result["retest"] = compare(groups, target, args.alpha)
             if args.by == "loss":
                 retest["winner"], retest["verdict"] = sweep.loss_verdict(groups[0], groups[1], args.alpha)
+            write_text(figures, json.dumps(result, indent=2) + "\n")
 
-    warnings = sweep.edges(best.values, words.choices, words.ranges)
-    rows = [trial._asdict() | {"loss": trial.loss if math.isfinite(trial.loss) else None} for trial in trials]
-    result: dict[str, Any] = {"best": best.values, "config": str(path), "warnings": warnings}
-    result |= {"trials": rows, "retest": retest}
-    write_text(runner.folder / "sweep.json", json.dumps(result, indent=2) + "\n")
     if args.json:
         print(json.dumps(result, indent=2))
         return

@@ -8,6 +8,7 @@ import yaml
 
 from gpt_speedrun.harness.analysis.groups import Group
 from gpt_speedrun.harness.analysis.runs import Point, Run
+from gpt_speedrun.harness.plan import validation_gap
 from gpt_speedrun.harness.summary import outcome
 
 SLOPE = 0.4  # the loss falls by this for each factor of e in steps
@@ -51,7 +52,8 @@ class Trainer:
         self.launched.append(settings)
         rng, offset = random.Random(f"{folder.name} {settings['train.steps']}"), self.offset(settings)
         pace = 0.1 * rng.lognormvariate(0, 0.01)
-        points = curve(settings["train.steps"], pace, rng.gauss(offset or 0, self.noise), settings["train.val_every"])
+        every = validation_gap(settings["train.steps"], settings["train.val_every"])
+        points = curve(settings["train.steps"], pace, rng.gauss(offset or 0, self.noise), every)
         write_run(folder, points, settings, "diverged" if offset is None else "finished")
 
 

@@ -144,7 +144,7 @@ def test_a_folder_of_peer_logs_is_judged_by_track_3s_rule(tmp_path, ask, header,
         (tmp_path / f"{i}.txt").write_text(text, encoding="utf-8-sig" if i else "utf-8", newline="\r\n" if i else "\n")
     for words in [tmp_path], sorted(tmp_path.iterdir()):
         (row,) = ask(*words, "--json")["groups"]
-        assert row["track_3"] == pytest.approx({"step": 300, "val_loss": 3.27725, "train_seconds": 31.5})
+        assert row["track_3"] == pytest.approx({"step": 300, "count": 4, "val_loss": 3.27725, "train_seconds": 31.5})
         assert (row["count"], row["met"], row["hardware"]) == (4, 3, "8 × NVIDIA H100" if header else None)
 
 
@@ -192,7 +192,9 @@ def test_bad_inputs_are_named_and_the_rest_compared(tmp_path, ask):
 
 
 def test_the_fast_config_reader_agrees_with_yaml(tmp_path):
-    text = to_yaml(load(["smoke", "wandb.project=123", "wandb.group=a: [b", "optim.hidden.muon.lr=1e-5"]))
+    text = to_yaml(
+        load(["smoke", "train.val_every=10", "wandb.project=123", "wandb.group=a: [b", "optim.hidden.muon.lr=1e-5"])
+    )
     (write_run(tmp_path, curve()) / "config.yaml").write_text(text)
     run = read_folder(tmp_path)
     assert flatten(yaml.safe_load(text)).items() <= (run.settings | {"seed": run.seed}).items()

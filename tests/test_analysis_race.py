@@ -44,7 +44,7 @@ def ask(tmp_path, monkeypatch, capsys, text):
     monkeypatch.setattr(race, "draw", lambda *arguments: None)
 
     def ask(trainer, command, *words, data=text):
-        monkeypatch.setattr(_racing, "launch_trainer", lambda source, ranks, *run: trainer(*run))
+        monkeypatch.setattr(_racing, "launch_trainer", lambda source, ranks, *run, trial=False: trainer(*run))
         dispatch(scripts, "speedrun", None, [command, *words, *data, "--ranks=1"])
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in words else printed

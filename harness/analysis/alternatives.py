@@ -10,13 +10,14 @@ from ..errors import UsageError
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 RANGE = re.compile(rf"({NUMBER}):({NUMBER})(:.*)?")
-OUTER_COMMA = re.compile(r",(?![^\[]*\])")  # one that is not inside a list's brackets
+PIECE = re.compile(r""""[^"]*"|'[^']*'|.""", re.S)  # a quotation, or one character
 
 
 class Range(NamedTuple):
     low: float
     high: float
     log: bool
+    looks_whole: bool  # typed as 2:10; not as 2.0:10.0, nor as 0:1
 
 
 class Words(NamedTuple):
@@ -36,9 +37,10 @@ def read_words(words: Sequence[str]) -> Words:
         if key in keys:
             raise UsageError(f"{key} is given twice; give alternatives as {key}=a,b")
         keys.add(key)
-        values = [value.strip() for value in OUTER_COMMA.split(text)]
+        values = _alternatives(text)
         if span := RANGE.fullmatch(text):
-            low, high, log = result.ranges[key] = Range(float(span[1]), float(span[2]), bool(span[3]))
+            low, high, log = float(span[1]), float(span[2]), bool(span[3])
+            result.ranges[key] = Range(low, high, log, span[1].isdecimal() and span[2].isdecimal() and high > 1)
             if span[3] not in (None, ":log") or low >= high or (log and low <= 0):
                 raise UsageError(f"{word} is not a range; write LOW:HIGH, or LOW:HIGH:log with LOW above 0")
         elif len(values) == 1 or Path(text).exists():
@@ -52,6 +54,18 @@ def read_words(words: Sequence[str]) -> Words:
     if "seed" in result.choices or "seed" in result.ranges:
         raise UsageError("seeds are not alternatives; --seeds sets how many there are, and --first-seed the first")
     return result
+
+
+def _alternatives(text: str) -> list[str]:
+    """`text` split at the commas that are outside all brackets, braces and quotes."""
+    values, depth = [""], 0
+    for piece in PIECE.findall(text):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece
+    return [value.strip() for value in values]
 
 
 def grid(choices: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:

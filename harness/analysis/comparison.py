@@ -1,16 +1,19 @@
 """The figures and the verdict of a comparison, as plain data: what `--json` prints and the tables show."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ..run_folder import MIXED
 from ..summary import RISE
+from .curves import FINEWEB, Run
 from .groups import Axis, BySeed, Group, differences, engine_differences
-from .runs import FINEWEB, Run
+from .peers import TRACK_3_BATCH
 from .stats import Estimate, difference, estimate
 
 ALPHA = 0.05
+MOST_OVERLAP = 0.01  # by which one group's training text may hold more of the validation tokens than another's
 # Track 3's rule is a z-test that knows FineWeb's noise, and what a step there is worth in loss.
 TRACK_3_MARGIN, TRACK_3_LOSS_PER_STEP = 0.004, 0.000045
 
@@ -31,27 +34,32 @@ def compare(
 
     If these runs could have been set aside for new ones, the level is shared among so many `tries`.
     """
-    notes, engine_keys = _notes(groups), engine_differences(groups)
-    if target is None:
-        targets = list(dict.fromkeys(run.target for group in groups for run in group.runs if run.target))
-        target = targets[0] if targets else None
-        if len(targets) > 1:
-            notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
-    rows: list[dict[str, Any]] = [
-        _figures(group, target, alpha / tries, engine_keys)
-        | {"differences": own, "not_ranked": _why_not_ranked(group, groups[0])}
-        for group, own in zip(groups, differences(groups), strict=True)
-    ]
+    notes, engine_keys, first = _notes(groups), engine_differences(groups), groups[0]
+    rivals = [group for group in groups if not _other_task(group, first, target)]
+    given, targets = target, _targets(rivals)
+    target = given or next(iter(targets), None)
+    if not given and len(targets) > 1:
+        notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
+    overlap = min((run.overlap for group in rivals for run in group.runs if run.overlap is not None), default=0)
+    rows: list[dict[str, Any]] = []
+    for group, own in zip(groups, differences(groups), strict=True):
+        other = _other_task(group, first, given)
+        goal = next(iter(_targets([group])), None) if other and not given else target
+        rows.append(_figures(group, goal, alpha / tries, engine_keys))
+        rows[-1]["track_3"] = _track_3(_on_any_hardware(group, groups), goal)
+        rows[-1] |= {"differences": own, "not_ranked": other or _why_not_ranked(group, first, overlap)}
     ranked = [(group, row) for group, row in zip(groups, rows, strict=True) if not row["not_ranked"]]
     winner, verdict = None, "These runs have no target loss; --target sets one."
     if target is not None:
         for group, row in ranked[1:] if not rows[0]["not_ranked"] else []:
             row["ratio_to_first"] = time_ratio(group, groups[0], target, alpha, tries * (len(ranked) - 1))._asdict()
         winner, verdict = _verdict(ranked, target, alpha, tries)
-        notes += _track_3_comparisons(rows)
-        arothers = [(row["steps_to_target"], row["steps"]) for group, row in ranked if not group.shorter]
-        if any(arother and arother["mean"] < 0.8 * steps for arother, steps in arothers):
+        notes += _track_3_comparisons(groups, rows)
+        arrivals = [(row["steps_to_target"], row["steps"]) for group, row in ranked if not group.shorter]
+        if any(arrival and arrival["mean"] < 0.8 * steps for arrival, steps in arrivals):
             notes.append("The target is crossed in mid-schedule, so shorter schedules would be faster; see race --fit.")
+    if len(ranked) > 1 and not first.runs[0].hardware:
+        verdict = f"If all ran on the same hardware, which they do not record: {verdict}"
     apart = [f" {row['name']} is not ranked: {row['not_ranked']}." for row in rows if row["not_ranked"]]
     verdict += "".join(apart[:3]) + (f" Nor are {len(apart) - 3} more; --json says why." if apart[3:] else "")
     return {"target": target, "alpha": alpha, "groups": rows, "notes": notes, "winner": winner, "verdict": verdict}
@@ -61,36 +69,52 @@ def _notes(groups: Sequence[Group]) -> list[str]:
     notes = [
         f"{group.name} has several runs with one seed; they count as one in tests and intervals."
         for group in groups
-        if len({run.seed for run in group.runs}) < len(group.runs)
+        if group.seeds < len(group.runs)
     ]
     notes += [
         f"The runs of {group.name} differ in their engine ({', '.join(keys)}); its figures mix them."
         for group in groups
         if (keys := engine_differences([group]))
     ]
-    unnamed = [group.name for group in groups if not all(run.hardware for run in group.runs)]
-    if unnamed and len(groups) > 1:
-        notes.append(f"No hardware is recorded for {', '.join(unnamed)}; the times compare only if it was the same.")
     return notes
 
 
-def _why_not_ranked(group: Group, first: Group) -> str | None:
-    """Why this group's time cannot be set against the others'."""
+def _targets(groups: Sequence[Group]) -> list[float]:
+    return list(dict.fromkeys(run.target for group in groups for run in group.runs if run.target))
+
+
+def _other_task(group: Group, first: Group, target: float | None) -> str | None:
+    """Why the first group's target means nothing to this one. A `target` that the user gives is for every track."""
     baseline = first.runs[0]
     for run in group.runs:
-        if run.edited:
-            return "its code changed when it was resumed"
         if run.validation != baseline.validation:
             return f"its validation data ({run.validation}) differs from that of {first.name} ({baseline.validation})"
-        if run.hardware and baseline.hardware and run.hardware != baseline.hardware:
-            return f"its hardware ({run.hardware}) differs from that of {first.name} ({baseline.hardware})"
+    own, theirs = _targets([group]), _targets([first])
+    if not target and (baseline.peer or group.runs[0].peer) and own and theirs and own[0] != theirs[0]:
+        return f"it races to {own[0]:g}, and {first.name} to {theirs[0]:g}"
+    return None
+
+
+def _why_not_ranked(group: Group, first: Group, least_overlap: float) -> str | None:
+    """Why this group's time cannot be set against the others'."""
+    for run in group.runs:
+        own, theirs = run.hardware or "not recorded", first.runs[0].hardware or "not recorded"
+        if run.edited:
+            return "its code changed when it was resumed"
+        if MIXED in own:
+            return "its hardware changed when it was resumed"
+        if own != theirs:
+            return f"its hardware ({own}) differs from that of {first.name} ({theirs})"
+        if run.overlap and run.overlap > least_overlap + MOST_OVERLAP:
+            return f"its training text holds {run.overlap:.0%} of the validation tokens"
     return f"{group.diverged} of its {len(group.runs)} runs diverged" if group.diverged else None
 
 
 def _figures(group: Group, target: float | None, alpha: float, engine_keys: Sequence[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"name": group.name, "count": len(group.runs), "diverged": group.diverged}
+    row["target"] = target
     row["met"] = None if target is None else sum(run.loss <= target for run in group.runs)
-    row |= dict.fromkeys(("steps", "train_seconds", "val_loss", "p_under_target", "track_3"))
+    row |= dict.fromkeys(("steps", "train_seconds", "val_loss", "p_under_target"))
     row |= dict.fromkeys(("steps_to_target", "seconds_to_target", "ratio_to_first"))
     if not group.diverged:
         loss = group.loss()
@@ -101,7 +125,6 @@ def _figures(group: Group, target: float | None, alpha: float, engine_keys: Sequ
             row["p_under_target"] = loss.p_below(target)
             row["steps_to_target"] = _time(group, target, "steps", alpha)
             row["seconds_to_target"] = _time(group, target, "seconds", alpha)
-            row["track_3"] = _track_3(group, target) if group.runs[0].validation == FINEWEB else None
     row |= {"validation": group.runs[0].validation, "hardware": group.runs[0].hardware}
     return row | {
         "engine": group.engine(engine_keys),
@@ -129,23 +152,45 @@ def _time(group: Group, target: float, axis: Axis, alpha: float) -> dict[str, An
     return {"mean": fmean(most.values()), "interval": low and high and (max(low[0], 0), high[1])}
 
 
-def _track_3(group: Group, target: float) -> dict[str, float] | None:
+def _on_any_hardware(group: Group, groups: Sequence[Group]) -> Group:
+    """All the trials of a peer's experiment, as track 3 counts them: it scores steps, so hardware plays no part."""
+    first = group.runs[0]
+    if not (first.peer and first.settings["train.batch_tokens"] == TRACK_3_BATCH):
+        return group
+    runs = [run for other in groups for run in other.runs if run.validation == first.validation]
+    return Group(group.name, [run for run in runs if run.settings == first.settings])
+
+
+def _track_3(group: Group, target: float | None) -> dict[str, Any] | None:
     """The first step that all runs validate at which (target − mean loss)·√runs reaches the margin."""
-    curves = [{point.steps: point for point in run.curve} for run in group.runs]
-    for step in sorted(set(curves[0]).intersection(*curves)):
-        loss = fmean(curve[step].loss for curve in curves)
-        if round((target - loss) * math.sqrt(len(curves)), 9) >= TRACK_3_MARGIN:
-            return {"step": step, "val_loss": loss, "train_seconds": fmean(curve[step].seconds for curve in curves)}
+    if target is None or group.diverged or group.runs[0].validation != FINEWEB:
+        return None
+    curves = {id(run): {point.steps: point for point in run.curve} for run in group.runs}
+
+    def by_seed(step: float, figure: str) -> Collection[float]:
+        return group.by_seed(lambda run: getattr(curves[id(run)][step], figure)).values()
+
+    for step in sorted(set.intersection(*map(set, curves.values()))):
+        losses = by_seed(step, "loss")
+        if round((target - fmean(losses)) * math.sqrt(len(losses)), 9) >= TRACK_3_MARGIN:
+            seconds = fmean(by_seed(step, "seconds")) if len({run.hardware for run in group.runs}) == 1 else None
+            return {"step": step, "count": len(losses), "val_loss": fmean(losses), "train_seconds": seconds}
     return None
 
 
-def _track_3_comparisons(rows: Sequence[dict[str, Any]]) -> list[str]:
-    """Track 3 scores steps alone, whatever the hardware."""
+def _track_3_comparisons(groups: Sequence[Group], rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Track 3 scores steps alone, whatever the hardware. So it only compares steps of its own size."""
+
+    def passed(group: Group, row: dict[str, Any]) -> dict[str, float] | None:
+        run = group.runs[0]
+        by_rules = run.settings.get("train.batch_tokens") == TRACK_3_BATCH and not run.edited
+        return row["track_3"] if by_rules and row["target"] == rows[0]["target"] else None
+
     lines, first = [], rows[0]
-    for row in rows[1:]:
-        if (ours := row["track_3"]) and (theirs := first["track_3"]):
+    for group, row in zip(groups[1:], rows[1:], strict=True):
+        if (ours := passed(group, row)) and (theirs := passed(groups[0], first)) and ours != theirs:
             gap = theirs["val_loss"] - ours["val_loss"] + TRACK_3_LOSS_PER_STEP * (theirs["step"] - ours["step"])
-            score = gap / math.sqrt(1 / row["count"] + 1 / first["count"])
+            score = gap / math.sqrt(1 / ours["count"] + 1 / theirs["count"])
             result = "draws with" if abs(score) < TRACK_3_MARGIN else "beats" if score > 0 else "loses to"
             lines.append(f"On steps alone, by track 3's rule, {row['name']} {result} {first['name']}.")
     return lines

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from .runs import Run
+from .curves import Run
 from .stats import Estimate, estimate
 
 # These change neither what a run computes nor what its clock counts.
@@ -29,6 +29,10 @@ class Group:
     @property
     def diverged(self) -> int:
         return sum(run.diverged for run in self.runs)
+
+    @property
+    def seeds(self) -> int:
+        return len({run.seed for run in self.runs})
 
     def by_seed(self, figure: Callable[[Run], float]) -> BySeed:
         """One value for each seed. Reruns of a seed are averaged, as they are not independent."""
@@ -105,6 +109,8 @@ def as_typed(settings: Mapping[str, Any]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, list):
             return f"[{','.join(map(text, value))}]"
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{key}: {text(item)}' for key, item in value.items() if item is not None)}}}"
         return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
     return " ".join(f"{key}={text(value)}" for key, value in settings.items())
@@ -122,26 +128,28 @@ def unique(names: Iterable[str]) -> list[str]:
 def group_runs(runs: Sequence[Run], given: Collection[Path] = ()) -> list[Group]:
     """Runs that differ only by seed, in order of appearance.
 
-    A run that was resumed after an edit is a group by itself.
-    A folder of a peer's logs is one group. Those of them that are `given` one by one must also share their source.
+    A run that was resumed after an edit is a group by itself. The paths that were `given` only help to name groups.
     """
     sets, singly = defaultdict(list), set(given)
     for run in runs:
-        settings = {} if run.peer and run.path not in singly else relevant(run.settings)
-        place = run.path if run.edited else run.peer and run.path.parent
-        sets[place, str(sorted(settings.items())), run.validation, run.hardware].append(run)
+        settings = str(sorted(relevant(run.settings).items()))
+        sets[run.edited and run.path, settings, run.validation, run.hardware].append(run)
     groups = [Group("", members) for members in sets.values()]
-    neighbours = Counter(run.path.parent for run in runs)
+    neighbours = Counter(map(_folder, runs))
     names = [_name(g.runs, own, neighbours, singly) for g, own in zip(groups, differences(groups), strict=True)]
     return [Group(name, group.runs) for name, group in zip(unique(names), groups, strict=True)]
 
 
+def _folder(run: Run) -> Path:
+    return run.settings["(folder)"] if run.peer else run.path.resolve().parent
+
+
 def _name(runs: Sequence[Run], settings: Mapping[str, Any], neighbours: Counter[Path], given: set[Path]) -> str:
     """A name that the user chose, of the run or its folder; failing that, the settings that set the group apart."""
-    path = runs[0].path
-    has_own_folder = neighbours[path.parent] == len(runs) and all(run.path.parent == path.parent for run in runs)
+    path, folder = runs[0].path, _folder(runs[0])
+    has_own_folder = neighbours[folder] == len(runs) and all(_folder(run) == folder for run in runs)
     if has_own_folder and (len(runs) > 1 or (runs[0].peer and path not in given)):
-        return RACE_SUFFIX.sub("", path.resolve().parent.name)
+        return RACE_SUFFIX.sub("", folder.name)
     name = path.resolve().name
     if 1 <= len(settings) <= 2 and (len(runs) > 1 or DATED_NAME.match(name)):
         return as_typed(settings)

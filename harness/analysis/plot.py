@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from matplotlib.lines import Line2D
 
 from ..errors import UsageError
 from .comparison import seconds_text
+from .curves import Point
+from .fonts import families_for
 from .groups import Axis, Group
-from .runs import Point
-from .tables import plain
+from .tables import plain, width
 
 MOST_GROUPS = 10  # as many as there are colours; the slower ones are left out
 STYLE: Any = {"text.parse_math": False, "font.size": 11, "axes.spines.top": False, "axes.spines.right": False}
@@ -32,12 +34,17 @@ def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figu
     """Plot `groups`, of which `result` is the comparison, into `path`."""
     target = result["target"]
     order = sorted(zip(groups, result["groups"], strict=True), key=lambda pair: _place(pair[1]))[:MOST_GROUPS]
-    with rc_context(STYLE):
+    families, missing = families_for(plain(result["verdict"] + "".join(row["name"] for _, row in order)))
+    # An SVG can leave its text to the viewer's fonts. Elsewhere, code points at least keep the names apart.
+    as_text = bool(missing) and path.suffix.lower() == ".svg"
+    spelled = {} if as_text else {ord(character): ascii(character)[1:-1] for character in missing}
+    order = [(group, _as_drawn(row, target, spelled)) for group, row in order]
+    with rc_context(STYLE | {"font.family": families, "svg.fonttype": "none" if as_text else "path"}):
         figure = Figure(figsize=(11, 6), layout="constrained")
-        title = textwrap.shorten(plain(_title(result, order[0][1])), 80, placeholder=" …")
+        title = textwrap.fill(_title(result, order[0][1]), 80, max_lines=1, placeholder=" …")
         figure.suptitle(title, fontsize=17, fontweight="bold")
         labels = [_label(row) for _, row in order]
-        columns = min(len(labels), 130 // (max(map(len, labels)) + 10))
+        columns = max(1, min(len(labels), 130 // (max(map(width, labels)) + 10)))
         heights = [math.ceil(len(labels) / columns) + 0.3, 15]
         key, plots = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
         by_seconds, by_steps = plots.subplots(1, 2, sharey=True, width_ratios=[3, 2])
@@ -49,15 +56,24 @@ def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figu
         _panel(by_steps, over_steps, ranked, target)
         legend = key.legend(lines, labels, loc="center", ncols=columns, frameon=False)
         legend.get_texts()[0].set_fontweight("bold" if result["winner"] else "normal")
-        caption = f"{plain(result['verdict'])} Lines are means over seeds; bands span all seeds."
+        caption = f"{plain(result['verdict']).translate(spelled)} Lines are means over seeds; bands span all seeds."
         if any(group.shorter for group in groups):
             caption += " Each line joins the final losses of two schedules."
         if len(groups) > len(order):
             caption += f" The best {len(order)} of {len(groups)} groups are drawn."
         figure.supxlabel(textwrap.fill(caption, 150, max_lines=4), fontsize=9, color="0.3")
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+        with warnings.catch_warnings():
+            if as_text:
+                warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure.savefig(path, dpi=110)
     return figure
+
+
+def _as_drawn(row: Mapping[str, Any], target: float | None, spelled: Mapping[int, str]) -> dict[str, Any]:
+    """A row with a name that can be drawn, and with no arrival at a target other than the plot's."""
+    unscored = {} if row["target"] == target else dict.fromkeys(("met", "steps_to_target", "seconds_to_target"))
+    return {**row, **unscored, "name": plain(row["name"]).translate(spelled)}
 
 
 def _place(row: Mapping[str, Any]) -> tuple[bool, float, float]:
@@ -84,7 +100,7 @@ def _label(row: Mapping[str, Any]) -> str:
         state = seconds_text(row["seconds_to_target"]["mean"])
     else:
         state = f"{'' if row['met'] is None else 'missed, '}ends at {row['val_loss']['mean']:.3f}"
-    name = plain(row["name"])
+    name = row["name"]
     return f"{name if len(name) <= 48 else '…' + name[-47:]}: {state}{', not ranked' if row['not_ranked'] else ''}"
 
 

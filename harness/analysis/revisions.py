@@ -16,14 +16,18 @@ from ..config_files import flatten
 from ..errors import UsageError
 from ..source import COMMIT, ROOT, Source, git
 
+Fingerprints = tuple[str, str]  # of the training and the validation tokens
 WORKING_TREE = "."
 # Every revision has these names.
 PRINT_CONFIG = """\
 import dataclasses, json, sys
 from gpt_speedrun.configs.schema import MISTAKES, load
+from gpt_speedrun.data import open_corpus
 
 try:
-    print(json.dumps(dataclasses.asdict(load(sys.argv[1:]))))
+    config = load(sys.argv[1:])
+    corpus = open_corpus(config.data, config.train.seq_len, 1, print)
+    print(json.dumps([dataclasses.asdict(config), corpus.train_fingerprint, corpus.val_fingerprint]))
 except MISTAKES as error:
     sys.exit(" ".join(str(error).splitlines()))
 """
@@ -68,8 +72,8 @@ def environment(source: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(import_path(source))}
 
 
-def settings_in(source: Path, arguments: Sequence[str]) -> dict[str, Any]:
-    """The settings that a copy's own code and recipes make of `CONFIG [key=value ...]`."""
+def settings_in(source: Path, arguments: Sequence[str]) -> tuple[dict[str, Any], Fingerprints]:
+    """The settings and the data that a copy's own code and recipes make of `CONFIG [key=value ...]`."""
     name, *overrides = arguments
     if (path := Path(name).resolve()).is_relative_to(ROOT) and (own := source / path.relative_to(ROOT)).is_file():
         name = str(own)
@@ -77,4 +81,5 @@ def settings_in(source: Path, arguments: Sequence[str]) -> dict[str, Any]:
     done = subprocess.run(command, env=environment(source), capture_output=True, text=True)
     if done.returncode:
         raise UsageError(done.stderr.strip().rpartition("\n")[2])
-    return flatten(json.loads(done.stdout.splitlines()[-1]))
+    config, train, val = json.loads(done.stdout.splitlines()[-1])
+    return flatten(config), (train, val)

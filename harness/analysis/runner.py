@@ -1,8 +1,8 @@
 """Carries out the runs of a race or a sweep, each at most once.
 
 A run's folder is named by a hash of all that decides its result. So the same command finds its finished runs again,
-and after any change to a config, the data or the code it finds none that are stale. Which modules of the user's own
-a run imports is known only once it has run, so those are checked against its summary.
+and after any change to a config, the data or the code it finds none that are stale. Which data a run read, and which
+modules of the user's own, is known only once it has run, so those are checked against its summary.
 """
 
 import hashlib
@@ -23,24 +23,37 @@ from typing import Any
 
 from ..errors import UsageError
 from ..interrupts import Interrupts
-from ..run_folder import SUMMARY, read_summary
+from ..run_folder import summary_if_any
 from ..source import content_hash
 from .comparison import seconds_text
+from .curves import Run
 from .groups import Group
 from .revisions import environment, import_path
-from .runs import Run, read_folder
+from .runs import read_folder
 from .tables import plain
 
 # Trains with the given settings, by dotted key, into the given run folder.
 Launch = Callable[[Mapping[str, Any], Path], None]
+# The trainer's errors that a setting causes. Any other may be the machine's, as the operating system's always are.
+SETTING_ERROR = re.compile(
+    r"^(\[rank\d+\]: )?(error: (out of memory|(?!/)[^/\n]*\b(model|optim|train)\.\w)"
+    r"|[\w.]*(Value|LinAlg|Assertion|ZeroDivision|Overflow)Error\b).*",
+    re.M,
+)
+SYSTEM_ERROR = re.compile(r"\[Errno \d|\(os error \d|in use by another process")
+DATA_CHANGED = "the data changed meanwhile; the same command starts anew on it, or goes on if you restore it"
 
 
 class RunFailed(UsageError):
-    """The trainer stopped with an error, such as running out of memory."""
+    """The trainer stopped with an error that says nothing about its config, such as a full disk."""
+
+
+class BadSetting(UsageError):
+    """A config cannot run: it is refused, or runs out of memory."""
 
 
 class SourceChanged(UsageError):
-    """A module of the user's own, which no copy of the source holds, was edited between two runs."""
+    """The data, or a module of the user's own, changed between two runs. No copy of the source holds either."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,7 @@ class Entry:
     context: str = ""  # all else that decides the result: the data, the code and the number of ranks
     source: Path = Path()  # the copy of the tree that runs it
     launch: Launch | None = None  # if not the runner's
+    data: Mapping[str, str] = field(default_factory=dict)  # the fingerprints that its runs' summaries must have
 
     def changed(self, settings: Mapping[str, Any]) -> "Entry":
         return replace(self, settings={**self.settings, **settings})
@@ -66,7 +80,7 @@ def digest(value: Any) -> str:
 
 
 def file_name(name: str) -> str:
-    return re.sub(r"[^\w.+-]+", "_", name, flags=re.ASCII)[-60:].strip("._-") or "run"
+    return re.sub(r"[^\w.+-]+", "_", name).encode()[-60:].decode(errors="ignore").strip("._-") or "run"
 
 
 def tell(text: str) -> None:
@@ -80,6 +94,7 @@ class Runner:
     launch: Launch
     keep_checkpoints: bool = False
     used: dict[Path, Path] = field(default_factory=dict)  # each run folder so far, and its entry's source
+    hardware: set[str | None] = field(default_factory=set)  # that they ran on
 
     def place(self, entry: Entry, seed: int, part: str = "runs") -> Path:
         name = file_name(entry.name)
@@ -88,7 +103,7 @@ class Runner:
     def run(self, entry: Entry, seed: int, part: str = "runs") -> Run:
         """The entry's run with this seed, in the subfolder `part`: read if it has ended, else trained or resumed."""
         folder = self.place(entry, seed, part)
-        if edited_modules(folder, entry.source):
+        if edited_modules(folder, entry.source) or read_other_data(folder, entry) or is_damaged(folder):
             set_aside(folder)
         earlier = has_ended(folder)
         if not earlier:
@@ -98,6 +113,9 @@ class Runner:
             finally:
                 if has_ended(folder) and not self.keep_checkpoints:
                     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+            if read_other_data(folder, entry):
+                set_aside(folder)
+                raise SourceChanged(DATA_CHANGED)
             if not has_ended(folder):
                 raise RunFailed(f"the run in {folder} failed, as shown above; the same command goes on from there")
         self.used[folder] = entry.source
@@ -105,6 +123,7 @@ class Runner:
             if edited := edited_modules(used, self.used[used]):
                 raise SourceChanged(f"{edited[0]} was edited meanwhile; the same command repeats the runs that used it")
         run = read_folder(folder)
+        self.hardware.add(run.hardware)
         result = "diverged" if run.diverged else f"loss {run.loss:.4f} in {seconds_text(run.curve[-1].seconds)}"
         steps = entry.settings["train.steps"]
         tell(f"  {entry.name}, seed {seed}, {steps} steps: {result}{' (run earlier)' if earlier else ''}")
@@ -118,15 +137,46 @@ class Runner:
                 groups[index].runs.append(self.run(entries[index], seed, part))
         return groups
 
+    def claim(self, kind: str, *terms: str) -> tuple[str, list[str]]:
+        """A suffix for the files of a result, and what it rests on: the runs so far, and any other `terms`.
+
+        A result only takes the place of one that rested on no more, such as the same race on fewer seeds.
+        """
+        basis = [*terms, *sorted(str(folder.relative_to(self.folder)) for folder in self.used)]
+
+        def is_free(suffix: str) -> bool:
+            path = self.folder / f"{kind}{suffix}.json"
+            try:
+                return not path.exists() or set(json.loads(path.read_bytes())["rests_on"]) <= set(basis)
+            except (ValueError, LookupError, TypeError):
+                return False
+
+        return next(filter(is_free, (f"-{number}" if number > 1 else "" for number in count(1)))), basis
+
 
 def has_ended(folder: Path) -> bool:
-    return (folder / SUMMARY).exists() and read_summary(folder)["status"] != "interrupted"
+    return summary_if_any(folder).get("status", "interrupted") != "interrupted"
+
+
+def is_damaged(folder: Path) -> bool:
+    if not has_ended(folder):
+        return False
+    try:
+        read_folder(folder)
+    except (UsageError, FileNotFoundError):
+        return True
+    return False
+
+
+def read_other_data(folder: Path, entry: Entry) -> bool:
+    summary = summary_if_any(folder)
+    return "train_fingerprint" in summary and any(summary.get(key) != value for key, value in entry.data.items())
 
 
 def edited_modules(folder: Path, source: Path) -> list[Path]:
     """The user's own modules that the run in `folder` imported, and that `source` would now find changed."""
     edited = []
-    for name, then in (read_summary(folder).get("modules", {}) if (folder / SUMMARY).exists() else {}).items():
+    for name, then in summary_if_any(folder).get("modules", {}).items():
         places = [*(Path(place, name) for place in import_path(source)), Path(then["path"])]
         path = next(filter(Path.is_file, places), places[-1])
         if not path.is_file() or content_hash(path.read_bytes()) != then["hash"]:
@@ -145,8 +195,11 @@ def python_on(ranks: int) -> list[str]:
     return [sys.executable, *(torchrun if ranks > 1 else [])]
 
 
-def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder: Path) -> None:
-    """Train in a new process. Ctrl-C or SIGTERM lets it save, and then raises KeyboardInterrupt."""
+def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder: Path, trial: bool = False) -> None:
+    """Train in a new process. Ctrl-C or SIGTERM lets it save, and then raises KeyboardInterrupt.
+
+    The errors of a `trial` are read, to raise BadSetting if its config is to blame.
+    """
     config = source / "next_run.yaml"
     config.write_text(json.dumps({**settings, "run.dir": str(folder)}, ensure_ascii=False), encoding="utf-8")
     with (
@@ -157,7 +210,7 @@ def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder
             [*python_on(ranks), source / "train_gpt.py", config],
             env=environment(source),
             stdout=subprocess.DEVNULL,
-            stderr=held if ranks > 1 else None,
+            stderr=held if ranks > 1 or trial else None,
             preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_IGN),  # or Ctrl-C breaks into its imports
         ) as trainer,
     ):
@@ -170,4 +223,6 @@ def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder
             raise KeyboardInterrupt
         if not has_ended(folder):
             held.seek(0)
-            sys.stderr.write(held.read())
+            sys.stderr.write(errors := held.read())
+            if trial and SETTING_ERROR.search(errors) and not SYSTEM_ERROR.search(errors):
+                raise BadSetting("it cannot run, as shown above")

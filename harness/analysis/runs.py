@@ -1,86 +1,45 @@
-"""Reads runs: this project's run folders, and modded-nanogpt's logs of either track."""
+"""Finds runs, and reads this project's own: a run folder, or its log.txt alone."""
 
 import json
-import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from ..config_files import flatten
 from ..errors import UsageError
-from ..run_folder import CONFIG, METRICS, SUMMARY, THEN, WEIGHTS, read_summary, whole_lines
+from ..plan import validation_gap
+from ..run_folder import (
+    CONFIG,
+    DIVERGED,
+    METRICS,
+    MIXED,
+    RULE,
+    SUMMARY,
+    WEIGHTS,
+    followed_by,
+    read_summary,
+    whole_lines,
+)
+from ..source import content_hash
+from .curves import FINEWEB, FINEWEB_TOKENS, Point, Run, is_sound
+from .logs import read_text, trials
+from .peers import read_peer, whole_trials
 
-FINEWEB, FINEWEB_TARGET = "FineWeb", 3.28
 FINEWEB_SETTINGS = {
     "data.source": "fineweb10B",
     "data.val_source": None,
     "data.vocab_size": 50257,
-    "data.val_tokens": 10_485_760,
+    "data.val_tokens": FINEWEB_TOKENS,
     "data.val_offset": 0,
 }
-MAX_LOG_BYTES = 2**26
 RECORDS = Path(__file__).resolve().parents[2] / "logs" / "records"  # the project's own, among a checkout's runs
-# All are anchored at the start of a line, because the source at the top of a log holds the same words.
-VALIDATION = re.compile(
-    r"^step:(?P<step>\d+)/(?P<steps>\d+) (?P<losses>val_loss:.*?) train_time:(?P<time>\d+\.?\d*)(?P<unit>m?s)\b", re.M
-)
-TRACK_3_GPUS = re.compile(r"^Running PyTorch .* on (.+) with world_size (\d+)", re.M)
-NVIDIA_SMI_GPU = re.compile(r"^\| +\d+ +(NVIDIA .+?)  ", re.M)
-
-
-class Point(NamedTuple):
-    """One validation."""
-
-    steps: float
-    seconds: float
-    loss: float
-
-
-@dataclass
-class Run:
-    """A run that has ended, by taking all its steps or by diverging."""
-
-    path: Path
-    curve: list[Point]
-    diverged: bool = False
-    seed: int = 0  # a peer's log names none, so a hash of its curve stands in
-    target: float | None = None
-    validation: str | None = None  # names the validation tokens
-    hardware: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; and, in brackets, what else shaped the run
-    peer: bool = False
-    engine: dict[str, str] = field(default_factory=dict)  # what really ran, as far as the run recorded it
-
-    @property
-    def edited(self) -> bool:
-        """Whether it was resumed with other code, so that no one version made it."""
-        return THEN in str(self.settings.get("(code)"))
-
-    @property
-    def loss(self) -> float:
-        """The final validation loss; infinite if the run diverged."""
-        return math.inf if self.diverged else self.curve[-1].loss
-
-    def first_under(self, target: float) -> Point | None:
-        """The first validation at or under the target. A run that ends above the target has none."""
-        if self.loss > target:
-            return None
-        return next(point for point in self.curve if point.steps and point.loss <= target)
-
-    def crossing(self, target: float) -> Point | None:
-        """Where the curve crosses the target: interpolated, though not from step 0, where it is far from straight."""
-        after = self.first_under(target)
-        if after is None or not (index := self.curve.index(after)) or not (before := self.curve[index - 1]).steps:
-            return after
-        share = (before.loss - target) / (before.loss - after.loss)
-        return Point(*(start + share * (end - start) for start, end in zip(before, after, strict=True)))
+HEADER = re.compile(rf'^{RULE}\n(?P<config>seed: .*\n(?:[^{{=].*\n|\n)*)(?P<facts>\{{"world_size".*)\n{RULE}$', re.M)
+OWN_LINE = re.compile(r"^(\d+ × .*, into |engine: \w+=|Run folder: )", re.M)  # which no peer prints
 
 
 def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
@@ -94,13 +53,13 @@ def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
                 continue
             seen.add(real)
             try:
-                for run in [read_folder(path)] if path.is_dir() else _read_log(path):
-                    runs.append(run)  # one by one, as a log's last trial may be cut short
+                runs += [read_folder(path)] if path.is_dir() else _read_log(path)
             except UsageError as error:
                 problems.append(str(error))
             except OSError as error:
                 problems.append(f"{error.filename or path} cannot be read: {error.strerror}")
-    return runs, problems
+    runs, unfit = whole_trials(runs)
+    return runs, problems + unfit
 
 
 def _candidates(path: Path) -> Iterator[Path]:
@@ -120,31 +79,82 @@ def read_folder(folder: Path) -> Run:
     summary = read_summary(folder)
     if summary["status"] == "interrupted":
         raise UsageError(f"{folder} is unfinished; `speedrun train` with its name resumes it")
-    diverged = summary["status"] == "diverged"
+    settings = _read_settings((folder / CONFIG).read_bytes(), folder / CONFIG)
     try:
         rows = json.loads(f"[{','.join(line for line in whole_lines(folder / METRICS) if 'val_loss' in line)}]")
         curve = [Point(int(row["step"]), float(row["train_seconds"]), float(row["val_loss"])) for row in rows]
-        whole = diverged or (curve[-1].steps == summary["steps"] and _is_sound(curve))
+        run = _own_run(folder, curve, settings, summary)
+        whole = run.diverged or (_is_whole(run, summary["steps"]) and _agrees(run, summary))
     except (ValueError, TypeError, LookupError):
         whole = False
     if not whole:
         raise UsageError(f"{folder / METRICS} is missing, damaged or cut short")
+    return run
+
+
+def _read_log(path: Path) -> list[Run]:
+    text = read_text(path)
+    if headers := list(HEADER.finditer(text)):
+        return [_read_own_log(path, text, headers)]
+    if OWN_LINE.search(text):
+        raise UsageError(f"{path} does not say what its run validated on; name the run's folder or its whole log.txt")
+    return read_peer(path, text)
+
+
+def _read_own_log(path: Path, text: str, headers: Sequence[re.Match[str]]) -> Run:
+    """A log.txt away from its folder. A resume with other code, settings or hardware adds a header."""
+    (curve, steps), *more = trials(path, text)
     try:
-        settings = _read_settings(folder / CONFIG)
-    except (yaml.YAMLError, AttributeError):
-        raise UsageError(f"{folder / CONFIG} is damaged") from None
+        facts = [json.loads(header["facts"]) for header in headers]
+    except ValueError:
+        raise UsageError(f"{path} is damaged: its header cannot be read") from None
+    code, summary = None, facts[-1]
+    for header, known in zip(headers, facts, strict=True):
+        code = followed_by(code, known.get("code_fingerprint") or content_hash(text[: header.start()].encode()))
+    if len({(_hardware(known), known.get("precision")) for known in facts}) > 1:
+        summary["hardware"]["device"] = MIXED + summary["hardware"]["device"]
+    settings = _read_settings(headers[-1]["config"], path)
+    summary |= {"code_fingerprint": code, "target_loss": settings.get("train.target_loss")}
+    summary["status"] = "diverged" if f"\n{DIVERGED}" in text[headers[-1].end() :] else "finished"
+    run = _own_run(path, curve, settings, summary)
+    if more or not (run.diverged or _is_whole(run, steps)):
+        raise UsageError(f"{path} is damaged or cut short")
+    return run
+
+
+def _own_run(path: Path, curve: list[Point], settings: dict[str, Any], summary: Mapping[str, Any]) -> Run:
     settings |= {"(code)": summary.get("code_fingerprint"), "(training data)": summary.get("train_fingerprint")}
-    validation = FINEWEB if FINEWEB_SETTINGS.items() <= settings.items() else summary.get("val_fingerprint")
-    seed, target = settings.pop("seed", 0), summary.get("target_loss")
-    return Run(folder, curve, diverged, seed, target, validation, _hardware(summary), settings, engine=_engine(summary))
+    settings["(torch)"] = dict(summary.get("versions") or {}).get("torch")
+    engine = summary.get("engine")
+    return Run(
+        path,
+        curve,
+        diverged=summary["status"] == "diverged",
+        seed=settings.pop("seed", 0),
+        target=summary.get("target_loss"),
+        validation=FINEWEB if FINEWEB_SETTINGS.items() <= settings.items() else summary.get("val_fingerprint"),
+        hardware=_hardware(summary),
+        settings=settings,
+        engine={key: str(value) for key, value in engine.items()} if isinstance(engine, dict) else {},
+        overlap=summary.get("val_overlap"),
+    )
 
 
-def _engine(summary: dict[str, Any]) -> dict[str, str]:
-    facts = summary.get("engine")
-    return {key: str(value) for key, value in facts.items()} if isinstance(facts, dict) else {}
+def _is_whole(run: Run, steps: int) -> bool:
+    """Whether it has each validation that its config asks for, once and in order."""
+    found = [point.steps for point in run.curve]
+    if "train.val_every" not in run.settings:
+        return found[-1] == steps and is_sound(run.curve)
+    every = validation_gap(steps, run.settings["train.val_every"])
+    return found == [*range(0, steps, every or steps), steps] and is_sound(run.curve)
 
 
-def _hardware(summary: dict[str, Any]) -> str | None:
+def _agrees(run: Run, summary: Mapping[str, Any]) -> bool:
+    first = run.first_under(run.target) if run.target else None
+    return summary.get("steps_to_target") in (0, first and first.steps) and summary["val_loss"] == run.loss
+
+
+def _hardware(summary: Mapping[str, Any]) -> str | None:
     facts = summary.get("hardware")
     if not facts:
         return None
@@ -152,13 +162,7 @@ def _hardware(summary: dict[str, Any]) -> str | None:
     return f"{summary.get('world_size', 1)} × {', '.join(map(str, parts))}"
 
 
-def _is_sound(curve: Sequence[Point]) -> bool:
-    """Whether the run got anywhere, with finite figures and a clock that ran."""
-    timed = all(0 < point.seconds < math.inf for point in curve if point.steps)
-    return timed and curve[-1].steps > 0 and all(math.isfinite(point.loss) for point in curve)
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
+def _read_settings(text: str | bytes, path: Path) -> dict[str, Any]:
     """Like `yaml.safe_load`, at a speed that lets a thousand configs be read: most of their values repeat."""
 
     def value(node: yaml.Node) -> Any:
@@ -168,48 +172,12 @@ def _read_settings(path: Path) -> dict[str, Any]:
             return [value(inner) for inner in node.value]
         return node.value if getattr(node, "style", None) else _plain_scalar(node.value)
 
-    return flatten(value(yaml.compose(path.read_bytes(), yaml.CBaseLoader)))
+    try:
+        return flatten(value(yaml.compose(text, yaml.CBaseLoader)))
+    except (yaml.YAMLError, AttributeError):
+        raise UsageError(f"{path} is damaged") from None
 
 
 @cache
 def _plain_scalar(text: str) -> Any:
     return yaml.load(text, yaml.CSafeLoader)
-
-
-def _read_log(path: Path) -> Iterator[Run]:
-    """The runs in a modded-nanogpt log. Track 3 writes one trial after another into the same file."""
-    if path.stat().st_size > MAX_LOG_BYTES:
-        raise UsageError(f"{path} is too large to be a log")
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if not (lines := list(VALIDATION.finditer(text))):
-        what = "has no line like `step:S/N val_loss:L train_time:T`" if text.strip() else "is empty"
-        raise UsageError(f"{path} {what}")
-    try:
-        points = [_point(line) for line in lines]
-    except ValueError:
-        raise UsageError(f"{path} is damaged: a validation loss in it is not a number") from None
-
-    hardware = None
-    if named := TRACK_3_GPUS.search(text):
-        hardware = f"{named[2]} × {named[1]}"
-    elif gpus := NVIDIA_SMI_GPU.findall(text):
-        hardware = f"{len(gpus)} × {gpus[0]}"
-    source = hash(text[: max(0, text.find("\n" + "=" * 100))])
-
-    starts = [i for i, point in enumerate(points) if not i or point.steps < points[i - 1].steps]
-    for start, end in pairwise([*starts, len(points)]):
-        curve, steps = points[start:end], int(lines[start]["steps"])
-        finite = [point for point in curve if math.isfinite(point.loss)]
-        diverged = len(finite) < len(curve)
-        if not diverged and curve[-1].steps < steps:
-            raise UsageError(f"{path} is cut short, at step {curve[-1].steps} of {steps}")
-        if not diverged and not _is_sound(curve):
-            raise UsageError(f"{path} is damaged: its clock does not run")
-        seed, settings = hash(tuple(finite)), {"(source)": source, "(steps)": steps}
-        yield Run(path, finite, diverged, seed, FINEWEB_TARGET, FINEWEB, hardware, settings, peer=True)
-
-
-def _point(line: re.Match[str]) -> Point:
-    losses = dict(word.partition(":")[::2] for word in line["losses"].split())
-    loss = float(losses.get("val_ema_loss") or losses["val_loss"])  # an entry that averages weights is scored on those
-    return Point(int(line["step"]), float(line["time"]) / (1000 if line["unit"] == "ms" else 1), loss)

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from .alternatives import Range, grid, short_name
 from .comparison import p_text
 from .groups import Group
-from .runner import Entry, RunFailed, Runner, SourceChanged, tell
+from .runner import BadSetting, Entry, Runner, tell
 from .stats import difference
 
 EDGE = 0.1  # the share of a range, at each end, that counts as its edge
@@ -31,15 +31,14 @@ class Trial(NamedTuple):
 
 
 def try_values(runner: Runner, make: Callable[[dict[str, str]], Entry], seed: int, values: dict[str, str]) -> Trial:
-    """One run of the entry that `make` builds from `values`. One that cannot run does not end the search."""
+    """One run of the entry that `make` builds from `values`. Only a failure that they caused lets the search go on."""
+    entry = None
     try:
         entry = make(values)
         run = runner.run(entry, seed, "trials")
-    except SourceChanged:
-        raise
-    except ValueError as error:  # the base of each library's error for a config that it refuses
+    except BadSetting as error:
         tell(f"  {short_name(values)}: {error}")
-        return Trial(values, failure="failed" if isinstance(error, RunFailed) else "invalid")
+        return Trial(values, failure="failed" if entry else "invalid")
     target = entry.settings["train.target_loss"]
     crossing = run.crossing(target) if target else None
     return Trial(values, run.loss, crossing.seconds if crossing else None, "diverged" if run.diverged else None)
@@ -67,7 +66,7 @@ def search(
     for _ in range(count):
         pick = study.ask()
         values = {key: str(pick.suggest_categorical(key, options)) for key, options in choices.items()}
-        for key, (low, high, log) in ranges.items():
+        for key, (low, high, log, _) in ranges.items():
             if key in whole:
                 values[key] = str(pick.suggest_int(key, int(low), int(high), log=log))
             else:  # rounded to about a thousandth of the range, for a config that people can read
@@ -83,7 +82,7 @@ def search(
 def edges(best: Mapping[str, str], choices: Mapping[str, Sequence[str]], ranges: Mapping[str, Range]) -> list[str]:
     """A warning for each number whose best value lies at an end of what was searched."""
     places = {}  # from 0 at the low end to 1 at the high end
-    for key, (low, high, log) in ranges.items():
+    for key, (low, high, log, _) in ranges.items():
         scale: Any = math.log if log else float
         places[key] = (scale(float(best[key])) - scale(low)) / (scale(high) - scale(low))
     for key, options in choices.items():

@@ -1,6 +1,7 @@
 """A comparison as text."""
 
 import textwrap
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,17 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def width(text: str) -> int:
+    """In a terminal's columns, of which a Chinese character takes two."""
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+
+
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Columns of figures after one of names."""
     lines = [[plain(name), *figures] for name, *figures in [heading, *rows]]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in lines)
+    first, *widths = (max(map(width, column)) for column in zip(*lines, strict=True))
+    padded = [[name + " " * (first - width(name)), *map(str.rjust, rest, widths)] for name, *rest in lines]
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
 def wrap(text: str) -> str:
@@ -30,13 +37,16 @@ def report(result: Mapping[str, Any]) -> str:
     groups, target, level = result["groups"], result["target"], f"{100 * (1 - result['alpha']):g}%"
     heading = ["Whole runs", "runs", "met", "steps", "seconds", f"final loss ({level})", "p(under target)"]
     parts = [table(heading, [_whole_runs(group) for group in groups])]
+    if own := [f"{group['name']}, {group['target']:g}" for group in groups if group["target"] not in (target, None)]:
+        parts.append(wrap(f"Scored against their own targets: {'; '.join(own)}."))
     if any(group["track_3"] for group in groups):
-        heading = ["Track 3's rule", "first passed at step", "mean loss", "mean seconds"]
+        heading = ["Track 3's rule", "runs", "first passed at step", "mean loss", "mean seconds"]
         parts.append(table(heading, [_track_3(group) for group in groups]))
-    if any(group["seconds_to_target"] for group in groups):
+    scored = [group for group in groups if group["target"] == target]
+    if any(group["seconds_to_target"] for group in scored):
         heading = [f"To loss {target:g}", f"steps ({level})", f"seconds ({level})", "seconds ÷ first's", "p"]
-        columns = 5 if groups[1:] else 3
-        parts.append(table(heading[:columns], [_to_target(group)[:columns] for group in groups]))
+        columns = 5 if scored[1:] else 3
+        parts.append(table(heading[:columns], [_to_target(group)[:columns] for group in scored]))
     differing = [group for group in groups if group["differences"] and as_typed(group["differences"]) != group["name"]]
     if differing:
         lines = [plain(f"{group['name']}: {as_typed(group['differences'])}") for group in differing]
@@ -70,8 +80,9 @@ def _whole_runs(group: Mapping[str, Any]) -> list[str]:
 
 def _track_3(group: Mapping[str, Any]) -> list[str]:
     if not (passed := group["track_3"]):
-        return [group["name"], "not passed", "-", "-"]
-    return [group["name"], str(passed["step"]), f"{passed['val_loss']:.5f}", f"{passed['train_seconds']:.1f}"]
+        return [group["name"], "-", "not passed", "-", "-"]
+    seconds = "-" if passed["train_seconds"] is None else f"{passed['train_seconds']:.1f}"
+    return [group["name"], str(passed["count"]), str(passed["step"]), f"{passed['val_loss']:.5f}", seconds]
 
 
 def _to_target(group: Mapping[str, Any]) -> list[str]:

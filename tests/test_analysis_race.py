@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,11 +18,13 @@ from simulated import SLOPE, Trainer
 
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES, load
+from gpt_speedrun.data import DataConfig, open_corpus
 from gpt_speedrun.harness import source
 from gpt_speedrun.harness.analysis.alternatives import read_words
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
-from gpt_speedrun.harness.analysis.runner import Entry, Runner
+from gpt_speedrun.harness.analysis.runner import BadSetting, Entry, RunFailed, Runner, SourceChanged, launch_trainer
+from gpt_speedrun.harness.analysis.runs import read_runs
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.scripts import _racing, race
 
@@ -115,6 +118,7 @@ def test_a_race_goes_on_where_it_stopped_but_never_with_stale_runs(ask, monkeypa
         ("sweep model.layers=1.5:3", "whole number"),
         (f"sweep {LR}=0:1:log", "above 0"),
         ("sweep optim.hidden.use=muon optim.hidden.soap.lr=0.1,0.2", "no effect"),
+        ("sweep optim.hidden.args.lr=0.1,0.2", "no effect"),
     ],
 )
 def test_mistakes_are_found_before_any_run(ask, words, cause):
@@ -195,6 +199,97 @@ def test_optuna_finds_the_best_value_and_retraces_its_steps(ask):
     assert 0.025 < float(result["best"][LR]) < 0.065
 
 
+class Reading(Trainer):
+    """Records which data each run read. The training text is edited just before run number `edit_at`."""
+
+    def __init__(self, edit_at=None):
+        super().__init__()
+        self.edit_at = edit_at
+
+    def __call__(self, settings, folder):
+        if len(self.launched) == self.edit_at:
+            Path("train.txt").write_text("new text " * 999)
+        data = DataConfig(**{key[5:]: value for key, value in settings.items() if key.startswith("data.")})
+        facts = open_corpus(data, 64, 1, lambda _: None).facts()
+        super().__call__(settings, folder)
+        (folder / "summary.json").write_text(json.dumps(running.summary(folder) | facts))
+
+
+@pytest.mark.parametrize("words", ["race --seeds=2", "sweep --seeds=0"])
+def test_runs_on_an_old_and_a_new_text_are_never_pooled(ask, text, words):
+    def launches(trainer):
+        ask(trainer, *words.split(), *SMALL, "model.layers=2,3", data=["data.source=train.txt", text[1]])
+        return len(trainer.launched)
+
+    Path("train.txt").write_text("old " * 999)
+    with pytest.raises(SourceChanged, match="the data changed"):
+        launches(Reading(edit_at=1))
+    runs = launches(Reading())
+    Path("train.txt").write_text("old " * 999)
+    assert runs == (4 if "race" in words else 2) and launches(Reading()) == runs - 1
+    for metrics in Path().glob("logs/*/*/layers_2-*/*seed0/metrics.jsonl"):
+        metrics.write_text("")
+    assert launches(Reading()) == 1
+
+
+def test_a_sweep_stops_when_the_text_changes_between_trials(ask, text):
+    def edit(settings):
+        Path("train.txt").write_text("new text " * 999)
+        return 0.0
+
+    Path("train.txt").write_text("old " * 999)
+    with pytest.raises(SourceChanged):
+        ask(Trainer(edit), "sweep", *SMALL, "model.layers=2,3", data=["data.source=train.txt", text[1]])
+
+
+@pytest.mark.parametrize(
+    ("error", "blamed"),
+    [
+        ("error: logs/x is in use by another process; wait for it, or choose a new run.dir", False),
+        ("error: [Errno 28] No space left on device: 'model.safetensors'", False),
+        ("RuntimeError: CUDA error: unspecified launch failure", False),
+        ("", False),
+        ("error: out of memory; lower train.micro_tokens", True),
+        ("error: optim.hidden.use=torch.optim.SGD cannot be built", True),
+        ("[rank1]: torch._C._LinAlgError: linalg.eigh failed to converge", True),
+    ],
+)
+def test_a_trial_is_only_blamed_for_what_its_settings_cause(tmp_path, error, blamed):
+    (tmp_path / "train_gpt.py").write_text(f"raise SystemExit({error!r})")
+    runner = Runner(tmp_path, lambda *run: launch_trainer(tmp_path, 1, *run, trial=True))
+    with pytest.raises(BadSetting if blamed else RunFailed):
+        runner.run(entry("a"), 0)
+
+
+def test_a_sweep_stops_at_a_failure_of_the_machine_and_goes_on_later(ask):
+    words, trainer = ["sweep", *SMALL, "model.layers=2,3,4", "--seeds=0", "--json"], Trainer()
+    with pytest.raises(RunFailed):
+        ask(lambda settings, folder: settings["model.layers"] == 3 or trainer(settings, folder), *words)
+    assert not list(Path().rglob("best.yaml"))
+    assert [trial["failure"] for trial in ask(trainer, *words)["trials"]] == [None] * 3 and len(trainer.launched) == 3
+
+
+@pytest.mark.parametrize("out", [[], ["--out=here"]])
+def test_no_sweep_overwrites_the_result_of_another(ask, out):
+    searches = ["model.layers=3,4", "optim.clip=1,2", "model.layers=5,6"]
+    results = [ask(Trainer(), "sweep", *SMALL, words, "--seeds=0", "--json", *out) for words in searches]
+    for result in results:
+        ((key, value),) = result["best"].items()
+        assert f"{key}={value}" in Path(result["config"]).read_text()
+    assert len(list(Path().rglob("sweep*.json"))) == 3
+
+
+def test_any_optimizers_arguments_and_groups_can_be_varied(ask):
+    groups = '[],[{match: "blocks.[01].*", lr_scale: 0.5}, {match: "a],b", weight_decay: 0}]'
+    words, trainer = [*SMALL, "optim.hidden.use=torch.optim.AdamW", "--json"], Trainer()
+    ask(trainer, "race", *words, f"optim.groups={groups}", "optim.hidden.args.betas=[0.8,0.9],[0.9,0.99]", "--seeds=1")
+    tried = [(len(run["optim.groups"]), run["optim.hidden.args.betas"][0]) for run in trainer.launched]
+    assert tried == [(0, 0.8), (0, 0.9), (2, 0.8), (2, 0.9)]
+    ranges = ["optim.hidden.args.rank=2:9", "optim.hidden.args.weight_decay=0:1", "--trials=2", "--seeds=0"]
+    best = load([ask(trainer, "sweep", *words, *ranges)["config"]]).optim.hidden.args
+    assert type(best["rank"]) is int and 0 < best["weight_decay"] < 1
+
+
 def test_a_real_race_survives_ctrl_c(tmp_path, text):
     words = [*running.TINY, *text, "train.target_loss=5.5", "optim.hidden.use=muon,adamw", "--seeds=1", "--ranks=1"]
     words[words.index("train.steps=12")] = "train.steps=100"
@@ -219,6 +314,9 @@ def test_a_real_sweep(tmp_path, text):
     result = json.loads(running.speedrun("sweep", *words, "--ranks=1", "--out", tmp_path, "--json").stdout)
     assert [trial["failure"] for trial in result["trials"]] == [None, "diverged"]
     assert load([result["config"]]).optim.embedding.adamw.lr == 0.1
+    for folder in tmp_path.glob("trials/*/*"):  # a log says by itself what its folder does
+        (run, log), _ = read_runs([folder, Path(shutil.copy(folder / "log.txt", tmp_path))])
+        assert vars(log) | {"path": folder, "curve": run.curve, "engine": run.engine} == vars(run)
 
 
 def test_interpolating_finds_each_length_with_two_runs_a_seed(ask):

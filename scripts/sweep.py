@@ -16,8 +16,9 @@ __lazy_modules__ = [
 import json
 import math
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, get_args
 
 from gpt_speedrun.configs.schema import DEFAULT_RECIPE, MISTAKES, Config, load
@@ -33,6 +34,8 @@ from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
 from gpt_speedrun.scripts._racing import Launcher, at_least, launch_arguments, launching, refuse_idle_keys
 
+Configure = Callable[[dict[str, str]], Config]
+
 
 def arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [CONFIG] key=a,b,c key=LOW:HIGH[:log] [key=value ...] [options]"
@@ -47,11 +50,13 @@ def arguments(parser: ArgumentParser) -> None:
     launch_arguments(parser)
 
 
-def configured(words: Words, values: dict[str, str]) -> Config:
-    return load([*(words.configs or [DEFAULT_RECIPE]), *words.fixed, *overrides(values)])
+def loader(words: Words) -> Configure:
+    """Loads each config once. That is slow, and it may fit the run's length to the text."""
+    loaded = cache(lambda *changes: load([*(words.configs or [DEFAULT_RECIPE]), *words.fixed, *changes]))
+    return lambda values: loaded(*overrides(values))
 
 
-def check(words: Words) -> list[tuple[dict[str, str], Config]]:
+def check(words: Words, configured: Configure) -> list[tuple[dict[str, str], Config]]:
     """Load every point of the grid, at both ends of the ranges, so that a mistake shows before any run."""
     if len(words.configs) > 1:
         raise UsageError(f"a sweep tunes one config, not {' and '.join(words.configs)}; `race` takes several")
@@ -59,7 +64,7 @@ def check(words: Words) -> list[tuple[dict[str, str], Config]]:
         raise UsageError("there is nothing to search; add key=a,b,c or key=LOW:HIGH")
     ends = [{key: repr(span[end]).removesuffix(".0") for key, span in words.ranges.items()} for end in (0, 1)]
     corners = [values | end for values in grid(words.choices) for end in ends[: 2 if words.ranges else 1]]
-    loaded = [(values, configured(words, values)) for values in corners]
+    loaded = [(values, configured(values)) for values in corners]
     refuse_idle_keys([*words.choices, *words.ranges], [settings(config) for _, config in loaded])
     return loaded
 
@@ -74,9 +79,9 @@ def whole_keys(words: Words) -> list[str]:
     ]
 
 
-def trial_entry(launcher: Launcher, words: Words, values: dict[str, str]) -> Entry:
+def trial_entry(launcher: Launcher, configured: Configure, values: dict[str, str]) -> Entry:
     try:
-        return launcher.entry(short_name(values), configured(words, values))
+        return launcher.entry(short_name(values), configured(values))
     except (SourceChanged, DataError, OSError):  # the data was in order when the sweep began
         raise
     except MISTAKES as error:
@@ -85,13 +90,14 @@ def trial_entry(launcher: Launcher, words: Words, values: dict[str, str]) -> Ent
 
 def run(args: Namespace) -> None:
     words = read_words(args.word)
-    corners, start = check(words), configured(words, {})
+    configured = loader(words)
+    corners, start = check(words, configured), configured({})
     target, seed = start.train.target_loss, start.seed if args.first_seed is None else args.first_seed
     if args.by == "seconds" and target is None:
         raise UsageError("--by seconds needs a target; add train.target_loss=LOSS")
 
     with launching(args) as launcher:
-        make = partial(trial_entry, launcher, words)
+        make = partial(trial_entry, launcher, configured)
         first = launcher.entry("start", start)
         for values, config in corners:
             launcher.entry(short_name(values), config)
@@ -110,7 +116,7 @@ def run(args: Namespace) -> None:
         result: dict[str, Any] = {"best": best.values, "config": str(path), "warnings": warnings}
         result |= {"trials": rows, "retest": None, "rests_on": basis}
         write_text(figures, json.dumps(result, indent=2) + "\n")
-        config = replace(configured(words, best.values), run=RunConfig())
+        config = replace(configured(best.values), run=RunConfig())
         write_text(path, f"# The best of a sweep: {json.dumps(typed)}\n{to_yaml(config)}")
 
         winner, retest = replace(make(best.values), name="best"), None

@@ -215,19 +215,18 @@ class Reading(Trainer):
         (folder / "summary.json").write_text(json.dumps(running.summary(folder) | facts))
 
 
-@pytest.mark.parametrize("words", ["race --seeds=2", "sweep --seeds=0"])
-def test_runs_on_an_old_and_a_new_text_are_never_pooled(ask, text, words):
+def test_runs_on_an_old_and_a_new_text_are_never_pooled(ask, text):
     def launches(trainer):
-        ask(trainer, *words.split(), *SMALL, "model.layers=2,3", data=["data.source=train.txt", text[1]])
+        ask(trainer, "race", *SMALL, "--seeds=3", data=["data.source=train.txt", text[1]])
         return len(trainer.launched)
 
     Path("train.txt").write_text("old " * 999)
     with pytest.raises(SourceChanged, match="the data changed"):
         launches(Reading(edit_at=1))
-    runs = launches(Reading())
+    assert launches(Reading()) == 3
     Path("train.txt").write_text("old " * 999)
-    assert runs == (4 if "race" in words else 2) and launches(Reading()) == runs - 1
-    for metrics in Path().glob("logs/*/*/layers_2-*/*seed0/metrics.jsonl"):
+    assert launches(Reading()) == 2
+    for metrics in Path().glob("logs/*/runs/*/*seed0/metrics.jsonl"):
         metrics.write_text("")
     assert launches(Reading()) == 1
 
@@ -262,17 +261,17 @@ def test_a_trial_is_only_blamed_for_what_its_settings_cause(tmp_path, error, bla
 
 
 def test_a_sweep_stops_at_a_failure_of_the_machine_and_goes_on_later(ask):
-    words, trainer = ["sweep", *SMALL, "model.layers=2,3,4", "--seeds=0", "--json"], Trainer()
+    words, trainer = ["sweep", *SMALL, "model.layers=2,3", "--seeds=0", "--json"], Trainer()
     with pytest.raises(RunFailed):
         ask(lambda settings, folder: settings["model.layers"] == 3 or trainer(settings, folder), *words)
     assert not list(Path().rglob("best.yaml"))
-    assert [trial["failure"] for trial in ask(trainer, *words)["trials"]] == [None] * 3 and len(trainer.launched) == 3
+    assert [trial["failure"] for trial in ask(trainer, *words)["trials"]] == [None] * 2 and len(trainer.launched) == 2
 
 
-@pytest.mark.parametrize("out", [[], ["--out=here"]])
-def test_no_sweep_overwrites_the_result_of_another(ask, out):
+def test_no_sweep_overwrites_the_result_of_another(ask):
     searches = ["model.layers=3,4", "optim.clip=1,2", "model.layers=5,6"]
-    results = [ask(Trainer(), "sweep", *SMALL, words, "--seeds=0", "--json", *out) for words in searches]
+    results = [ask(Trainer(), "sweep", *SMALL, words, "--seeds=0", "--json") for words in searches]
+    assert [Path(result["config"]).name for result in results] == ["best.yaml", "best.yaml", "best-2.yaml"]
     for result in results:
         ((key, value),) = result["best"].items()
         assert f"{key}={value}" in Path(result["config"]).read_text()

@@ -26,7 +26,7 @@ def judge(*paths, target=None):
 
 def write_log(path, loss, end=1480, steps=None, seconds=90.0, source="", gpu="H100", track=1):
     header = f"{PEER_SOURCE}{source}\n{RULE}\nRunning PyTorch 2.9 on NVIDIA {gpu} with world_size 8"
-    points = [(0, 0, 10.8258), (500, seconds / 3, 3.8), (end, seconds, loss)]
+    points = [(0, 0, 10.8258), (500, seconds / 3, 3.8), (end - 5, seconds - 1, loss), (end, seconds, loss)]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(peer_log(points, track, steps, "" if source is None else header))
     return path

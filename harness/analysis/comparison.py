@@ -16,6 +16,7 @@ ALPHA = 0.05
 MOST_OVERLAP = 0.01  # by which one group's training text may hold more of the validation tokens than another's
 # Track 3's rule is a z-test that knows FineWeb's noise, and what a step there is worth in loss.
 TRACK_3_MARGIN, TRACK_3_LOSS_PER_STEP = 0.004, 0.000045
+TRACK_3_SPACING = 25  # the steps between validations that its rules suggest
 
 
 class TimeRatio(NamedTuple):
@@ -162,15 +163,21 @@ def _on_any_hardware(group: Group, groups: Sequence[Group]) -> Group:
 
 
 def _track_3(group: Group, target: float | None) -> dict[str, Any] | None:
-    """The first step that all runs validate at which (target − mean loss)·√runs reaches the margin."""
+    """The first step that all runs validate at which (target − mean loss)·√runs reaches the margin.
+
+    Trials that stopped early claim the step that they stopped at, which stands for the few just before it.
+    """
     if target is None or group.diverged or group.runs[0].validation != FINEWEB:
         return None
+    stop = group.runs[0].settings.get("(stopped at)", 0)
     curves = {id(run): {point.steps: point for point in run.curve} for run in group.runs}
 
     def by_seed(step: float, figure: str) -> Collection[float]:
         return group.by_seed(lambda run: getattr(curves[id(run)][step], figure)).values()
 
     for step in sorted(set.intersection(*map(set, curves.values()))):
+        if 0 < stop - step < TRACK_3_SPACING:
+            continue
         losses = by_seed(step, "loss")
         if round((target - fmean(losses)) * math.sqrt(len(losses)), 9) >= TRACK_3_MARGIN:
             seconds = fmean(by_seed(step, "seconds")) if len({run.hardware for run in group.runs}) == 1 else None

@@ -37,7 +37,7 @@ Launch = Callable[[Mapping[str, Any], Path], None]
 # The trainer's errors that a setting causes. Any other may be the machine's, as the operating system's always are.
 SETTING_ERROR = re.compile(
     r"^(\[rank\d+\]: )?(error: (out of memory|(?!/)[^/\n]*\b(model|optim|train)\.\w)"
-    r"|[\w.]*(Value|LinAlg|Assertion|ZeroDivision|Overflow)Error\b).*",
+    r"|[\w.]*(Value|Memory|LinAlg|Assertion|ZeroDivision|Overflow)Error\b).*",
     re.M,
 )
 SYSTEM_ERROR = re.compile(r"\[Errno \d|\(os error \d|in use by another process")

@@ -36,9 +36,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [PART ...] [key=value ...] [options]"
     parser.add_argument("word", nargs="*", metavar="PART", help="parts, and settings")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: logs/check-gpu, or logs/check-gpu-rehearsal")
-    parser.add_argument(
-        "--seeds", type=at_least(2), default=2, metavar="N", help="for the baseline (default: 2)"
-    )
+    parser.add_argument("--seeds", type=at_least(2), default=2, metavar="N", help="for the baseline (default: 2)")
     parser.add_argument("--minutes", type=float, default=math.inf, metavar="N", help="stop by then (default: no limit)")
     parser.add_argument("--rehearse", action="store_true", help="run the parts on the CPU, with tiny models")
 

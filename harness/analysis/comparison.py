@@ -36,12 +36,12 @@ def compare(
     If these runs could have been set aside for new ones, the level is shared among so many `tries`.
     """
     notes, engine_keys, first = _notes(groups), engine_differences(groups), groups[0]
-    rivals = [group for group in groups if not _other_task(group, first, target)]
-    given, targets = target, _targets(rivals)
+    comparable = [group for group in groups if not _other_task(group, first, target)]
+    given, targets = target, _targets(comparable)
     target = given or next(iter(targets), None)
     if not given and len(targets) > 1:
         notes.append(f"The runs have different targets. This uses the first, {target:g}; --target sets another.")
-    overlap = min((run.overlap for group in rivals for run in group.runs if run.overlap is not None), default=0)
+    overlap = min((run.overlap for group in comparable for run in group.runs if run.overlap is not None), default=0)
     rows: list[dict[str, Any]] = []
     for group, own in zip(groups, differences(groups), strict=True):
         other = _other_task(group, first, given)

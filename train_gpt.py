@@ -10,7 +10,7 @@ CONFIG is a YAML file, a recipe in configs/, or a run folder to resume.
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from torch.profiler import record_function
 from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.data import Corpus, open_corpus, would_read
 from gpt_speedrun.data.cache import cache_folder
-from gpt_speedrun.harness import checkpoint, collector, device, memory, probe
+from gpt_speedrun.harness import checkpoint, collector, device, memory, nodes, probe
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError, one_line_exit
@@ -35,7 +35,7 @@ from gpt_speedrun.harness.plan import Plan, Stage, micro_batches, split
 from gpt_speedrun.harness.progress import say, warn
 from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.record import NoRecord, Record
-from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name, summary_if_any
+from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name
 from gpt_speedrun.harness.source import Source
 from gpt_speedrun.harness.summary import verdict
 from gpt_speedrun.harness.trials import Trials, fingerprint
@@ -69,19 +69,19 @@ class Parts(NamedTuple):
 
 
 @contextmanager
-def set_up(config: Config) -> Iterator[Parts]:
-    """Open the data, join the other ranks, and build the model and its optimizers."""
+def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
+    """Open the data, and build the model and its optimizers."""
     device.tune_process(config.train.deterministic)
     source = Source(ROOT)
-    ranks = Ranks.from_environment()
+    memory.refuse_oversize(config.model.least_parameters(config.data.vocab_size), config.train, ranks)
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
-    begun = summary_if_any(config.run.dir)
+    begun = nodes.common_summary(ranks, config.run.dir)
     corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say, begun)
-    with ranks.connected(), memory.out_of_memory_advice():
-        if not ranks.agree((corpus.train_fingerprint, corpus.val_fingerprint)):
-            raise UsageError("data.source holds different data on different nodes; give each node the same copy")
+    with memory.out_of_memory_advice():
         dtype = device.choose_dtype(config.train, ranks.device)
         compiled = device.choose_compile(config.train, ranks.device, say)
+        ranks.agree({"their code": source.fingerprint(), "train.precision": dtype, "train.compile": compiled})
+        ranks.agree({"their training data": corpus.train_fingerprint, "their validation data": corpus.val_fingerprint})
         torch.manual_seed(config.seed)
         with ranks.device:
             network = config.model.plain() if config.train.plain else config.model
@@ -277,17 +277,17 @@ def facts(parts: Parts) -> dict[str, Any]:
     }
 
 
-def train(config: Config) -> int:
+def train(config: Config, ranks: Ranks) -> int:
     """Carry out the run that `config` describes, or what is left of it. Returns the process's exit status."""
-    with set_up(config) as parts:
-        ranks, model, router, about = parts.ranks, parts.model, parts.router, facts(parts)
+    with set_up(config, ranks) as parts:
+        model, router, about = parts.model, parts.router, facts(parts)
         path = ranks.share(user_path(config.run.dir or new_folder_name()))
         folder = ranks.on_first(lambda: claim(path, config, about))
         previous = ranks.share(folder.previous if folder else None)
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
             return int(previous["status"] == "diverged")
-        saved = checkpoint.resume(path, ranks, parts.plain, warn)
+        saved = checkpoint.resume(path, ranks, parts.plain, router.read_state, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
         record = Record(folder, config, parts.source, about, done) if folder else NoRecord()
@@ -314,10 +314,15 @@ def train(config: Config) -> int:
     return exit_status
 
 
+def main(arguments: Sequence[str]) -> int:
+    with Ranks.from_environment().connected() as ranks:
+        return train(nodes.common_config(ranks, load, arguments), ranks)
+
+
 if __name__ == "__main__":
     collector.rare_full_collections()
     with one_line_exit(*MISTAKES):
         if {"-h", "--help"} & set(sys.argv):
             print(__doc__)
         else:
-            sys.exit(train(load(sys.argv[1:])))
+            sys.exit(main(sys.argv[1:]))

@@ -115,16 +115,20 @@ def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def resume(run: Path, ranks: Ranks, model: Any, say: Callable[[str], None]) -> Checkpoint | None:
+def resume(
+    run: Path, ranks: Ranks, model: Any, check_state: Callable[[dict[str, Tensor]], object], say: Callable[[str], None]
+) -> Checkpoint | None:
     """The newest whole checkpoint, read by rank 0 and sent to all. Damaged ones after it are set aside.
 
-    It must first pass its probe on `model`, a plain view, which leaves its weights in rank 0's model.
+    It must first pass its probe on `model`, a plain view, which leaves its weights in rank 0's model, and its
+    optimizer state must pass `check_state`. A refusal leaves the folder as it was.
     """
 
     def first() -> Checkpoint | None:
         if latest := read_latest(run, say):
             with original_code_advice(run, "train"):
                 load_checked(model, latest.model, latest.probe)
+                check_state(latest.optim)
         for step, path in saved_steps(run).items():
             if latest and step > latest.step:  # or it would count among those kept
                 path.replace(path.with_suffix(".damaged"))

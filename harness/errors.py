@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """A mistake in a command or a config. The message is one line: the cause, and what would work."""
 
 
+def report(cause: object) -> None:
+    sys.stderr.write(f"error: {' '.join(str(cause).splitlines())}\n")
+
+
 def discard_output() -> None:
     """For when nothing reads standard output any more."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -27,8 +31,8 @@ def one_line_exit(*mistakes: type[Exception]) -> Iterator[None]:
         discard_output()
         raise SystemExit(128 + signal.SIGPIPE) from None
     except ModuleNotFoundError as error:
-        sys.stderr.write(f"error: this needs the Python package {error.name}; install requirements.txt\n")
+        report(f"this needs the Python package {error.name}; install requirements.txt")
         raise SystemExit(2) from None
     except mistakes as error:
-        sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
+        report(error)
         raise SystemExit(2) from None

@@ -1,5 +1,7 @@
 """Fitting a forward pass into memory, and saying what to lower when it does not fit."""
 
+import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -9,10 +11,12 @@ import torch
 
 from .config import TrainConfig
 from .errors import UsageError
+from .ranks import Ranks
 
 CPU_MICRO_TOKENS = 8192  # larger passes fall out of the cache and get slower
 GPU_RESERVE = 4 * 2**30  # for a chunk of logits, the allocator's gaps and NCCL
 PLANNED_CARD = 79 * 2**30  # what `plan` takes a card to hold: an 80 GB H100
+TOO_LARGE = "can't allocate memory|bad_alloc|size calculation overflowed"  # in PyTorch's errors on a CPU
 
 
 def micro_rows(config: TrainConfig, device: torch.device, weight_bytes: int, bytes_per_token: int) -> int:
@@ -30,12 +34,26 @@ def micro_rows(config: TrainConfig, device: torch.device, weight_bytes: int, byt
     return max(1, tokens // config.seq_len)
 
 
+def refuse_oversize(parameters: int, config: TrainConfig, ranks: Ranks) -> None:
+    """Linux grants more memory than it has, and kills the process that uses it. So the hopeless is refused first."""
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    card = torch.cuda.get_device_properties(ranks.device).total_memory if ranks.device.type == "cuda" else 0
+    room = card or host // 2  # on a CPU, gradients or a checkpoint's copy take as much again
+    if 4 * parameters > room:
+        raise UsageError(
+            f"out of memory: the model has at least {parameters:,} parameters, and at most {room // 4:,} fit; "
+            "lower model.width, model.layers or model.ngram_rows"
+        )
+    if 8 * config.batch_tokens * max(config.batch_ramp) > host * ranks.size:
+        raise UsageError("out of memory: one batch's tokens do not fit; lower train.batch_tokens or train.batch_ramp")
+
+
 @contextmanager
 def out_of_memory_advice() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not re.search(TOO_LARGE, str(error)):
             raise
         raise UsageError(
             "out of memory; lower train.micro_tokens (as far as train.seq_len), which leaves the result the same, "

@@ -4,15 +4,19 @@ import atexit
 import gc
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .errors import UsageError
+from .watch import Watch
+
+PATIENCE = timedelta(days=7)  # with a rank that prepares data or saves. Other collectives keep PyTorch's 30 minutes
 
 
 @dataclass(frozen=True)
@@ -24,28 +28,44 @@ class Ranks:
     @classmethod
     def from_environment(cls) -> "Ranks":
         rank, size, local = (int(os.environ.get(k, v)) for k, v in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0)))
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if 0 < gpus <= local:
-            raise UsageError(f"there are more ranks than this node has GPUs; --nproc_per_node {gpus} would work")
-        return cls(rank, size, torch.device("cuda", local) if gpus else torch.device("cpu"))
+        return cls(rank, size, torch.device("cuda", local) if torch.cuda.is_available() else torch.device("cpu"))
 
     @property
     def group(self) -> dist.ProcessGroup | None:
         return dist.group.WORLD if self.size > 1 else None
 
     @contextmanager
-    def connected(self) -> Iterator[None]:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        if self.size > 1:
+    def connected(self) -> Iterator["Ranks"]:
+        """Enter this before anything that can fail or be slow: from here on, a failure on one rank ends them all."""
+        if self.size == 1:
+            yield self
+            return
+        watch = Watch(self.rank, self.size)
+        try:
+            if self.device.type == "cuda":
+                if self.device.index >= (gpus := torch.cuda.device_count()):
+                    raise UsageError(
+                        f"there are more ranks than this node has GPUs; --nproc_per_node {gpus} would work"
+                    )
+                torch.cuda.set_device(self.device)
             # A gloo thread that is still at work when the interpreter ends aborts the process. The threads stop only
             # when the group is freed, so nothing may keep it, and this module would if it were imported later.
             importlib.import_module("torch._dynamo")
             atexit.register(gc.collect)
             # gloo carries flags and file names beside NCCL, so that they never wait for a GPU.
-            dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
-        yield
-        self.leave()  # not after an error: the other ranks may never arrive, and exiting is what frees them
+            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=watch.store, rank=self.rank, world_size=self.size)
+            yield self
+            self.leave()
+        except BaseException as error:
+            watch.end(error)
+            raise
+        watch.end()
+
+    def wait(self) -> None:
+        """Wait for the other ranks, for as long as they live."""
+        if self.group is not None:
+            self.group.allreduce(torch.zeros(1), dist.ReduceOp.MAX, PATIENCE).wait()
 
     def leave(self) -> None:
         """All ranks leave together, since torchrun kills the rest as soon as one exits with an error status."""
@@ -82,20 +102,19 @@ class Ranks:
             dist.broadcast(tensor, 0)
         return tensors
 
-    def agree(self, value: object) -> bool:
-        """Whether every rank has the same `value`."""
-        return not self.max(self.share(value) != value)[0]
+    def agree(self, facts: Mapping[str, object]) -> None:
+        """Refuse to go on unless every rank has the same `facts`."""
+        self.wait()
+        first = self.share(facts)
+        for key in {**first, **facts}:
+            if (theirs := first.get(key)) != (ours := facts.get(key)):
+                raise UsageError(f"the nodes differ in {key}: {theirs} on rank 0, {ours} on rank {self.rank}")
+        self.wait()
 
     def on_first[T](self, job: Callable[[], T]) -> T | None:
-        """The result of `job` on rank 0, and None elsewhere. If it meets bad input or a full disk, all ranks raise."""
-        result, failure = None, None
-        try:
-            result = job() if self.rank == 0 else None
-        except (ValueError, OSError) as error:
-            failure = error
-        if failure := self.share(failure):
-            self.leave()
-            raise failure
+        """The result of `job` on rank 0, and None elsewhere, once it is done."""
+        result = job() if self.rank == 0 else None
+        self.wait()
         return result
 
     def synchronize(self) -> None:

@@ -113,7 +113,6 @@ class RunFolder:
 
     def begin(self, config_yaml: str, header: str, step: int) -> list[dict[str, Any]]:
         """Open the logs, dropping what they hold past `step` (all, if that is 0). Returns the metrics that remain."""
-        write_text(self.path / CONFIG, config_yaml)
         for leftover in [*self.path.glob("checkpoints/.tmp*"), *self.path.glob("checkpoints/*.partial")]:
             leftover.unlink()  # of a save that was killed
         rows, log = [], ""
@@ -121,6 +120,7 @@ class RunFolder:
             rows = [row for row in read_metrics(self.path) if row["step"] <= step]
             lines = whole_lines(self.path / LOG)
             log = "".join(f"{line}\n" for line in lines if not (at := STEP_LINE.match(line)) or int(at[1]) <= step)
+        write_text(self.path / CONFIG, config_yaml)
         write_text(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
         write_text(self.path / LOG, log if header in log else log + header)  # the source may have changed meanwhile
         self.metrics, self.log = (

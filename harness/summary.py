@@ -31,17 +31,24 @@ def outcome(rows: Sequence[Mapping[str, Any]], status: str, target: float | None
     }
 
 
-def launch_command() -> str:
-    """The start of the command that launched this process."""
-    script = sys.argv[0].endswith("train_gpt.py")
-    if "LOCAL_WORLD_SIZE" in os.environ:
-        target = shlex.quote(sys.argv[0]) if script else "-m gpt_speedrun.train_gpt"
-        nodes = os.environ.get("GROUP_WORLD_SIZE", "1")
-        rendezvous = "" if nodes == "1" else f" --nnodes {nodes} <your rendezvous options>"
-        return f"torchrun --nproc_per_node {os.environ['LOCAL_WORLD_SIZE']}{rendezvous} {target}"
-    if script:
-        return shlex.join([sys.executable, sys.argv[0]])
-    return f"{shlex.quote(os.environ.get('SPEEDRUN_COMMAND', 'speedrun'))} train"
+def resume_advice(folder: Path) -> str:
+    """The command that resumes `folder`, launched as this process was, and quoted for a shell."""
+    program, environment, where = sys.argv[0], os.environ, ""
+    if program.endswith("train_gpt.py"):
+        target = [program]
+    else:
+        target = [program, "train"] if program.endswith(".zip") else ["-m", "gpt_speedrun.scripts", "train"]
+    words = [sys.executable, *target]
+    if "LOCAL_WORLD_SIZE" in environment:
+        options = ["--nproc_per_node", environment["LOCAL_WORLD_SIZE"]]
+        if (nodes := environment.get("GROUP_WORLD_SIZE", "1")) != "1":
+            options += ["--nnodes", nodes, "--node_rank", "0", "--master_addr", environment["MASTER_ADDR"]]
+            where = " on this node, and with its own --node_rank on each of the others"
+        words = [sys.executable, "-m", "torch.distributed.run", *options, *target]
+    elif target[0] == "-m" and "SPEEDRUN_COMMAND" in environment:
+        words = [environment["SPEEDRUN_COMMAND"], "train"]
+    place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    return f"To resume{where}:\n  {shlex.join([*words, place])}"
 
 
 def verdict(summary: Mapping[str, Any], folder: Path, rows: Sequence[Mapping[str, Any]] = ()) -> str:
@@ -50,7 +57,7 @@ def verdict(summary: Mapping[str, Any], folder: Path, rows: Sequence[Mapping[str
     if summary["status"] == "diverged":
         return f"Diverged at step {steps}: the loss blew up. Try a lower learning rate.\nRun folder: {place}"
     if summary["status"] == "interrupted":
-        return f"Interrupted and saved at step {steps}. To resume:\n  {launch_command()} {place}"
+        return f"Interrupted and saved at step {steps}. {resume_advice(folder)}"
     loss, seconds = summary["val_loss"], summary["train_seconds"]
     end = f"validation loss {loss:.4f} after {steps} steps and {seconds:.1f} s of training"
     if target is None:

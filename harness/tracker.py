@@ -12,6 +12,15 @@ LOG_EVERY = 10  # steps between training losses; every validation is sent
 PATIENCE = 20  # seconds to wait for the service
 
 
+def without_paths(value: Any) -> Any:
+    """`value` with each path in it cut to its last name, since the folders above say who and where the user is."""
+    if isinstance(value, Mapping):
+        return {key: without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_paths(item) for item in value]
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
+
+
 class Tracker:
     def __init__(
         self, config: WandbConfig, folder: Path, run_id: str, settings: Mapping[str, Any], say: Callable[[str], None]
@@ -32,6 +41,7 @@ class Tracker:
                     say("wandb: not logged in, so this run is kept offline; `wandb login` changes that")
                 mode = "online" if logged_in else "offline"
             private = wandb.Settings(
+                host="",
                 console="off",
                 save_code=False,
                 disable_code=True,
@@ -49,13 +59,12 @@ class Tracker:
                 group=config.group,
                 name=folder.resolve().name,
                 id=run_id,
-                resume="allow" if mode == "online" else None,
+                resume="allow",
                 dir=folder,
-                config=dict(settings),
+                config=without_paths(settings),
                 mode=mode,
                 settings=private,
             )
-            # Charts use our own step, not wandb's, which cannot go back when a run resumes from a checkpoint.
             self.run.define_metric("*", step_metric="step")
             self.run.define_metric("val_loss_by_seconds", step_metric="train_seconds")
             if mode == "online":
@@ -72,10 +81,11 @@ class Tracker:
     def log(self, row: Mapping[str, Any]) -> None:
         if self.run and ("val_loss" in row or row["step"] % LOG_EVERY == 0):
             with self.harmless():
-                self.run.log({**row, "val_loss_by_seconds": row["val_loss"]} if "val_loss" in row else dict(row))
+                by_seconds = {"val_loss_by_seconds": row["val_loss"]} if "val_loss" in row else {}
+                self.run.log({**row, **by_seconds}, step=row["step"], commit=True)  # wandb's own count would restart
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         if self.run:
             with self.harmless():
-                self.run.summary.update(dict(summary))
+                self.run.summary.update(without_paths(summary))
                 self.run.finish(exit_code=int(summary["status"] != "finished"))

@@ -102,7 +102,6 @@ class Trials:
             known = self.ranks.share(recall(path, runs) if self.ranks.rank == 0 else None)
             verdict, lasting = (known, False) if known else self.hold(runs, tolerance, timed)
             if forced_by and verdict.chosen == plain:
-                self.ranks.leave()
                 reason = next(iter(verdict.dropped.values()))
                 raise UsageError(
                     f"{forced_by} fails its {name} trial ({reason}); {forced_by.split('=')[0]}=auto would work"

@@ -91,6 +91,12 @@ class ModelConfig:
     def attention_width(self) -> int:
         return self.heads * self.head_size
 
+    def least_parameters(self, vocab_size: int) -> int:
+        """A lower bound that takes no time or memory to find."""
+        tables = vocab_size * (self.width + self.value_embeddings * self.attention_width)
+        tables += (self.ngrams - 1) * self.ngram_rows * self.width
+        return tables + self.layers * self.width * (4 * self.attention_width + 2 * int(self.mlp_ratio * self.width))
+
     def check(self) -> None:
         optional = ("value_embeddings", "ngrams", "recall", "attention_span")
         for key in ("layers", "width", "head_dim", "mlp_ratio", "ngram_rows", *optional):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -180,9 +180,13 @@ class Router:
         """All state, keyed "<parameter name>/<state key>" and the same for any world size. Empty except on rank 0."""
         return {key: value for route in self._routes for key, value in route.gather_state().items()}
 
+    def read_state(self, flat: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        """This rank's part of what `state_dict` returned, for each route. It refuses state that does not fit."""
+        return [route.read_state(flat) for route in self._routes]
+
     def load_state_dict(self, flat: Mapping[str, Tensor]) -> None:
         """After the weights are loaded, every rank is given all that `state_dict` returned, and keeps its part."""
-        for route, state in [(route, route.read_state(flat)) for route in self._routes]:  # all is checked first
+        for route, state in zip(self._routes, self.read_state(flat), strict=True):
             route.load_state(state)
 
 

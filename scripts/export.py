@@ -11,6 +11,7 @@ __lazy_modules__ = [
     "gpt_speedrun.model.gpt",
 ]
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -23,7 +24,7 @@ from gpt_speedrun.data import Tokenizer, run_tokenizer
 from gpt_speedrun.harness import checkpoint, probe
 from gpt_speedrun.harness.config_files import build, read_config, to_yaml
 from gpt_speedrun.harness.errors import UsageError
-from gpt_speedrun.harness.files import user_path, write_text
+from gpt_speedrun.harness.files import filling, user_path, write_text
 from gpt_speedrun.harness.plan import Plan
 from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS, summary_if_any
@@ -56,7 +57,7 @@ def load(folder: str | Path, device: str | None = None, command: str = "eval") -
     exported = (folder / WEIGHTS).exists()
     saved = checkpoint.read(folder / WEIGHTS) if exported else checkpoint.read_latest(folder, warn)
     if saved is None:
-        raise UsageError(f"{folder} has no checkpoint; train it first with `speedrun train {folder}`")
+        raise UsageError(f"{folder} has no checkpoint; train it first with `speedrun train {shlex.quote(str(folder))}`")
     if not exported and saved.step < config.train.steps:
         warn(f"{folder} has not finished; this is its checkpoint at step {saved.step} of {config.train.steps}")
         config.train.windows = [Plan(config.train, config.data.vocab_size, 1).stage(saved.step - 1).window]
@@ -74,17 +75,14 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    out = user_path(args.out)
+    out = user_path(args.out).resolve()  # or `new/..` would pass for a new folder
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} is not empty; name a new folder with --out")
     model, tokenizer, config = load(args.run, "cpu", "export")
 
-    tokenizer.save(out)
-    checkpoint.write(out / WEIGHTS, checkpoint.Checkpoint(0, 0.0, model.state_dict(), {}, probe.outputs(model)))
     source = Source()
     source.add_user_modules()
     source.recipes.clear()  # they may name the owner's files
-    source.archive(out)
     # Only what builds the model: an export is for sharing, and the run's config names its owner's files.
     shape = {
         "seq_len": config.train.seq_len,
@@ -92,5 +90,9 @@ def run(args: Namespace) -> None:
         "windows": config.train.windows[-1:],
     }
     needed = {"data": {"vocab_size": config.data.vocab_size}, "model": asdict(config.model), "train": shape}
-    write_text(out / CONFIG, to_yaml(needed))  # last, so that a folder with a config is whole
+    with filling(out):
+        tokenizer.save(out)
+        checkpoint.write(out / WEIGHTS, checkpoint.Checkpoint(0, 0.0, model.state_dict(), {}, probe.outputs(model)))
+        source.archive(out)
+        write_text(out / CONFIG, to_yaml(needed))  # last, so that a folder with a config is whole
     print(f"exported {sum(p.numel() for p in model.parameters()):,} parameters to {out}")

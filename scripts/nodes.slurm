@@ -12,7 +12,11 @@
 set -euo pipefail
 # By default torchrun kills the ranks 30 seconds after passing that signal on. An older one ignores this setting.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+# Where a node's name does not lead to the network between the nodes, name its interface:
+# export GLOO_SOCKET_IFNAME=eth0 NCCL_SOCKET_IFNAME=eth0
 
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu \
+# If one node's torchrun fails, even before the ranks have met, Slurm ends the others.
+srun --kill-on-bad-exit=1 --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu \
     --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "${hosts[0]}:29500" train_gpt.py "$@"

@@ -32,10 +32,11 @@ def run(args: Namespace) -> None:
     from gpt_speedrun import train_gpt
     from gpt_speedrun.harness.profile import STEP, idle_share, phase_table
     from gpt_speedrun.harness.progress import say
+    from gpt_speedrun.harness.ranks import Ranks
 
-    with train_gpt.set_up(config) as parts:
+    with Ranks.from_environment().connected() as ranks, train_gpt.set_up(config, ranks) as parts:
         train_gpt.warm_up(parts)
-        samplers, ranks = train_gpt.count_tokens(parts, 0), parts.ranks
+        samplers = train_gpt.count_tokens(parts, 0)
         steps = [min(step, config.train.steps - 1) for step in range(UNTRACED + args.steps)]
         for step in steps[:UNTRACED]:
             train_gpt.train_step(parts, samplers, step)

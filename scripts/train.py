@@ -6,6 +6,7 @@ speedrun train my.yaml data.source=corpus/         your config, on your text
 speedrun train logs/RUN                            resume that run
 """
 
+import os
 from argparse import ArgumentParser, Namespace
 
 from gpt_speedrun.configs.schema import load
@@ -19,7 +20,8 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    config = load(args.config)  # before the slow import, so that a mistake is reported at once
-    from gpt_speedrun.train_gpt import train
+    if "RANK" not in os.environ:  # ranks report a mistake together, once they have met
+        load(args.config)  # before the slow import, so that a mistake is reported at once
+    from gpt_speedrun.train_gpt import main
 
-    raise SystemExit(train(config))
+    raise SystemExit(main(args.config))

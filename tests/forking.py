@@ -40,14 +40,14 @@ class Python:
 
 def rank_main(arguments, environment, output, prepare):
     from gpt_speedrun import train_gpt
-    from gpt_speedrun.configs.schema import MISTAKES, load
+    from gpt_speedrun.configs.schema import MISTAKES
     from gpt_speedrun.harness.errors import one_line_exit
 
     settle(environment, output)
     if prepare:
         prepare(train_gpt, int(environment.get("RANK", 0)))
     with one_line_exit(*MISTAKES):
-        sys.exit(train_gpt.train(load(arguments)))
+        sys.exit(train_gpt.main(arguments))
 
 
 class Run:

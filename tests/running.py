@@ -46,9 +46,8 @@ def speedrun(*arguments, **options):
 def train(folder, *arguments):
     """Run the trainer in this process, which saves starting torch again. Returns its exit status."""
     from gpt_speedrun import train_gpt
-    from gpt_speedrun.configs.schema import load
 
-    return train_gpt.train(load([*arguments, f"run.dir={folder}"]))
+    return train_gpt.main([*arguments, f"run.dir={folder}"])
 
 
 def summary(folder):

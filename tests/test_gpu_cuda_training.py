@@ -82,7 +82,7 @@ def test_the_fast_model_matches_plain_fp32_and_is_causal(small, tmp_path):
 
 @pytest.mark.parametrize("changes", [[], ["train.candidates=[512]", "optim.embedding.use=row_adam"]])
 def test_after_the_warm_up_a_step_neither_compiles_nor_waits(small, changes):
-    with train_gpt.set_up(load([*small, *changes])) as parts:
+    with train_gpt.set_up(load([*small, *changes]), train_gpt.Ranks.from_environment()) as parts:
         train_gpt.warm_up(parts)
         samplers = train_gpt.count_tokens(parts, 0)
         with torch.compiler.set_stance("fail_on_recompile"):

@@ -60,3 +60,15 @@ def metrics(folder):
 
 def curve(folder, key="train_loss"):
     return [row[key] for row in metrics(folder) if key in row]
+
+
+def wandb_records(path):
+    """A .wandb file is a 7-byte header, then records that each follow a checksum, a length and a type."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, records = path.read_bytes(), 7, []
+    while place < len(content):
+        end = place + 7 + int.from_bytes(content[place + 4 : place + 6], "little")
+        records.append(Record.FromString(content[place + 7 : end]))
+        place = end
+    return records

@@ -14,7 +14,7 @@ import torch
 from forking import Run
 from running import ROOT, TINY, curve, metrics, summary
 
-from gpt_speedrun.harness.checkpoint import read_latest, saved_steps
+from gpt_speedrun.harness.checkpoint import read_latest, saved_steps, write
 
 KILLS = int(os.environ.get("SPEEDRUN_KILLS", "3"))  # at least this many for each case
 LONG = [*TINY, "train.steps=24", "train.save_every=3", "train.candidates=[64,0]"]
@@ -151,6 +151,18 @@ def test_a_finished_run_is_never_overwritten(tmp_path, unbroken):
     before = contents(folder)
     assert "already ended" in Run(folder, *LONG).ends_with(0)
     assert "seed=0, not 1" in Run(folder, *LONG, "seed=1").ends_with(2)
+    assert contents(folder) == before
+
+
+def test_optimizer_state_that_does_not_fit_is_refused_before_anything_changes(tmp_path):
+    folder = tmp_path / "run"
+    Run(folder, *LONG, prepare=signal_at(5, signal.SIGTERM)).ends_with(143)
+    os.truncate(saved_steps(folder)[5], 1000)
+    saved = read_latest(folder, print)
+    del saved.optim["head.weight/probabilities"]
+    write(saved_steps(folder)[3], saved)
+    before = contents(folder)
+    assert "does not fit the saved optimizer state" in Run(folder, folder, "train.save_every=4", ranks=2).ends_with(2)
     assert contents(folder) == before
 
 

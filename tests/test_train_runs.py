@@ -11,9 +11,9 @@ import termios
 
 import pytest
 from forking import Run
-from running import ENVIRONMENT, TINY, TRAINER, curve, metrics, python, run, speedrun, summary, train
+from running import ENVIRONMENT, TINY, TRAINER, curve, metrics, python, run, speedrun, summary, train, wandb_records
 
-from gpt_speedrun.configs.schema import load
+from gpt_speedrun.configs.schema import MISTAKES, load
 from gpt_speedrun.harness.config_files import settings
 from gpt_speedrun.harness.errors import UsageError
 
@@ -151,6 +151,16 @@ def test_a_mistake_is_one_line_and_makes_no_run_folder(tmp_path, argument, words
     assert not (tmp_path / "logs").exists()
 
 
+@pytest.mark.parametrize(
+    "key", ["model.width", "model.layers", "model.mlp_ratio", "model.value_embeddings", "train.batch_tokens"]
+)
+def test_a_size_that_cannot_fit_is_refused_before_any_memory_is_taken(tmp_path, key):
+    for size in (10**7 if key == "model.width" else 2**42, 2**70):
+        with pytest.raises(MISTAKES, match=f"out of memory|{key}"):
+            train(tmp_path / "run", *TINY, f"{key}={size}")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_writes_nothing_into_its_own_text(tmp_path):
     (tmp_path / "book.txt").write_text(" ".join(map(str, range(3000))))
     for folder in tmp_path, tmp_path / "logs" / "run":
@@ -160,8 +170,6 @@ def test_a_run_writes_nothing_into_its_own_text(tmp_path):
 
 
 def test_on_a_terminal_with_no_login_there_is_a_bar_and_an_offline_wandb_run(tmp_path):
-    from wandb.proto import wandb_internal_pb2
-
     environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB")}
     environment |= ENVIRONMENT | {"HOME": str(tmp_path), "MY_SECRET": "hunter2hunter2", "TQDM_MININTERVAL": "0"}
     ours, theirs = pty.openpty()
@@ -174,12 +182,9 @@ def test_on_a_terminal_with_no_login_there_is_a_bar_and_an_offline_wandb_run(tmp
     assert process.wait(60) == 0
     assert re.search(r"step 12/12, loss \S+ [\d,]+ tokens/s, \S+ left", screen.decode())
 
-    # A .wandb file is a 7-byte header, then records that each follow a checksum, a length and a type.
     (path,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
-    content, place, sent = path.read_bytes(), 7, {}
-    while place < len(content):
-        end = place + 7 + int.from_bytes(content[place + 4 : place + 6], "little")
-        record, place = wandb_internal_pb2.Record.FromString(content[place + 7 : end]), end
+    sent = {}
+    for record in wandb_records(path):
         row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
         if "val_loss" in row:
             sent[row["step"]] = row["val_loss"]

@@ -93,6 +93,17 @@ def test_an_export_gives_the_same_logits_and_holds_no_optimizer_state(trained, c
         command("export", trained, "--out", tmp_path / "out")
 
 
+@pytest.mark.parametrize("out", ["new/folder", "."])
+def test_a_failed_export_leaves_nothing(trained, command, tmp_path, monkeypatch, out):
+    def full_disk(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("gpt_speedrun.scripts.export.write_text", full_disk)
+    with pytest.raises(MISTAKES, match="No space"):
+        command("export", trained, "--out", tmp_path / out)
+    assert not list(tmp_path.iterdir())
+
+
 def test_profile_names_each_phase_and_writes_a_trace(command, tmp_path):
     table = command("profile", *TINY, "--steps", 2, "--trace", tmp_path / "trace.json")
     for phase in ("data", "forward", "backward", "hidden: muon", "head: softmax_muon", "whole step"):

@@ -1,12 +1,13 @@
 """What each node reads from its own disk. Only rank 0's needs the run folder."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from .config_files import settings
 from .errors import UsageError
 from .ranks import Ranks
-from .run_folder import summary_if_any
+from .run_folder import CONFIG, summary_if_any
 
 # Only rank 0 uses the first two. Data may lie anywhere: its fingerprints say whether it is the same.
 LOCAL_KEYS = ("run.", "wandb.", "train.micro_tokens", "data.source", "data.val_source")
@@ -14,9 +15,11 @@ LOCAL_KEYS = ("run.", "wandb.", "train.micro_tokens", "data.source", "data.val_s
 
 def common_config(ranks: Ranks, load: Callable[[Sequence[str]], Any], arguments: Sequence[str]) -> Any:
     """This rank's config, which must be rank 0's. A command that names a run folder reads it on rank 0 alone."""
-    first_arguments, config = ranks.share((arguments, load(arguments)) if ranks.rank == 0 else (arguments, None))
-    if ranks.rank and not (arguments == first_arguments and config.run.dir in arguments[:1]):
-        config = load(arguments)
+    resuming = ranks.share(arguments if arguments and Path(arguments[0], CONFIG).is_file() else None)
+    config = None if ranks.rank and arguments == resuming else load(arguments)  # which may prepare text
+    if resuming:
+        first = ranks.share(config)
+        config = config or first
     ranks.agree({key: value for key, value in settings(config).items() if not key.startswith(LOCAL_KEYS)})
     return config
 

@@ -34,6 +34,7 @@ class Watch:
             store, *_ = next(dist.rendezvous("env://", timeout=JOIN))
             self.store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
             self.group: Any = dist.ProcessGroupGloo(dist.PrefixStore("watch", self.store), rank, size, JOIN)
+            store.set_timeout(dist.default_pg_timeout)  # NCCL's ranks meet here later, each when it has compiled
         except RuntimeError as error:
             advice = "see the other nodes' output, or name the network interface in GLOO_SOCKET_IFNAME"
             self.cause = f"the ranks could not all connect ({error}); {advice}"

@@ -80,8 +80,16 @@ def test_a_bad_command_on_any_node_ends_both(tmp_path, first, second, words):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_missing_data_ends_a_node_that_is_still_preparing_its_own(tmp_path, order):
-    commands, faults = [[*RUN, "data.source=nowhere"], RUN][::order], [None, BUSY][::order]
-    assert_refused(two_nodes(tmp_path, *commands, faults=faults), "nowhere")
+    command = [*RUN, "data.source=nowhere"]
+    assert_refused(two_nodes(tmp_path, command, command, faults=[None, BUSY][::order]), "nowhere")
+
+
+def load_forever(train_gpt, rank):
+    train_gpt.load = lambda arguments: forever()
+
+
+def test_a_bad_command_ends_a_first_node_that_is_still_fitting_its_run_to_the_text(tmp_path):
+    assert_refused(two_nodes(tmp_path, RUN, [*RUN, "train.stepz=1"], faults=[load_forever, None]), "train.stepz")
 
 
 def test_nodes_with_different_text_are_refused(tmp_path):
@@ -106,7 +114,7 @@ def test_a_death_ends_a_node_that_is_busy(tmp_path, order):
 def test_a_bug_shows_its_traceback_on_its_own_node_only(tmp_path):
     statuses, outputs = two_nodes(tmp_path, RUN, RUN, faults=[None, partial(before_data, partial(divmod, 1, 0))])
     assert statuses == [1, 1] and "Traceback" in outputs[1]
-    assert outputs[0].startswith("error: rank 1 on ") and "ZeroDivisionError" in outputs[0]
+    assert "error: rank 1 on " in outputs[0] and "ZeroDivisionError" in outputs[0] and "Traceback" not in outputs[0]
 
 
 def never_start(train_gpt, rank):
@@ -123,7 +131,13 @@ def test_a_node_that_never_starts_is_given_up(tmp_path):
 def slow_second(train_gpt, rank):
     """Preparing takes longer than the wait for a silent node, and than any ordinary collective may."""
     watch.SILENCE = timedelta(seconds=2)
-    watch.dist.init_process_group = partial(watch.dist.init_process_group, timeout=watch.SILENCE)
+    connect = watch.dist.init_process_group
+
+    def impatient(backend, store, **options):
+        assert store.timeout > watch.JOIN  # NCCL's ranks meet in it after compiling
+        connect(backend, store=store, timeout=watch.SILENCE, **options)
+
+    watch.dist.init_process_group = impatient
     before_data(partial(time.sleep, 3 * rank), train_gpt, rank)
 
 

@@ -7,7 +7,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=64
 #SBATCH --time=01:00:00
-# Two minutes before the time is up, tell the run to save and stop.
+# Two to three minutes before the time is up, tell the run to save and stop.
 #SBATCH --signal=TERM@120
 set -euo pipefail
 # By default torchrun kills the ranks 30 seconds after passing that signal on. An older one ignores this setting.

@@ -44,6 +44,12 @@ class ModelConfig:
     # Start the head and each block's output projections at zero, with unit-size normalised embeddings.
     # false is GPT-2's initialisation: a deviation of 0.02 throughout, and embeddings used as they are.
     zero_init: bool = True
+    # Start the weights and biases of Q, K, V and the MLP's input uniform on ±1/√width, as PyTorch does.
+    uniform_init: bool = False
+    # Start the MLP's input weights smaller with depth, by this fraction in the last block.
+    mlp_taper: float = 0.0
+    # Start each channel's gain this far from 1, one way before attention and the other way before the MLP.
+    gain_split: float = 0.0
     # Use the head's matrix as the token embedding too.
     tie_head: bool = False
     # Mix the input embedding into the stream before each block, with learned weights.
@@ -64,6 +70,8 @@ class ModelConfig:
     unigram_bias: bool = False
     # Logits z become c·z/√(z² + c²) for this c; 0 is off.
     softcap: float = 15.0
+    # Let the head's padding rows, up to a multiple of 64, compete in the full softmax, as modded-nanogpt does.
+    score_padding: bool = False
     # Triton kernels, their PyTorch twins, or (auto) each kernel that a GPU runs correctly and faster.
     kernels: Literal["auto", "triton", "torch"] = "auto"
     # Compute the training logits in FP8 on a card that has it. Gradients and validation keep the usual precision.
@@ -116,6 +124,11 @@ class ModelConfig:
             raise ModelError(
                 f"model.value_embeddings={self.value_embeddings} is more tables than layers; {self.layers} would work"
             )
+        for key in ("mlp_taper", "gain_split"):
+            if not 0 <= getattr(self, key) <= 1:
+                raise ModelError(f"model.{key} is {getattr(self, key)}; it must be from 0 (off) to 1, such as 0.2")
+        if self.gain_split and self.norm == "rms":
+            raise ModelError("model.gain_split needs norms that have gains; model.norm=rms_gain would work")
         if not 0 <= self.softcap <= MAX_SOFTCAP:
             raise ModelError(f"model.softcap is {self.softcap}; it must be from 0 (off) to {MAX_SOFTCAP}, such as 15")
         if self.attention_scale is not None and not self.attention_scale > 0:

@@ -12,6 +12,7 @@ from . import engine
 from .attention import KVCache, Mask
 from .base import Model
 from .config import ModelConfig
+from .first_values import vary_with_depth
 from .hints import Hints, ngram_hashes
 from .kernels.choice import Kernels
 from .kernels.cross_entropy import softcap
@@ -49,6 +50,7 @@ class GPT(Model):
         self.hints = Hints(config)
         self.input_norm = Norm(config) if config.zero_init else nn.Identity()
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        vary_with_depth(self.blocks, config)
         self.skip_mix = scalars([1.0] * (config.layers // 2)) if config.skips and config.layers > 1 else None
         self.ngram_mix = scalars(0.1) if config.ngrams > 1 else None
         self.norm = Norm(config)
@@ -121,9 +123,8 @@ class GPT(Model):
 
     def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
-        return head_loss(
-            x, weight, bias, targets.flatten(), self.vocab_size, cap, self.kernels, candidates, self.chunk_loss
-        )
+        columns = len(weight) if self.config.score_padding and candidates is None else self.vocab_size
+        return head_loss(x, weight, bias, targets.flatten(), columns, cap, self.kernels, candidates, self.chunk_loss)
 
     def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None, segments: int = 0) -> Tensor:
         """The hidden states for all but training: with no dropout, and never in FP8."""

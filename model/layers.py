@@ -45,10 +45,12 @@ class Norm(nn.Module):
 class Linear(nn.Module):
     """A weight of shape [outputs, inputs], or [k, outputs, inputs] for k layers that read the same input."""
 
-    def __init__(self, *shape: int, bias: bool, std: float) -> None:
+    def __init__(self, *shape: int, bias: bool, std: float, uniform: bool = False) -> None:
         super().__init__()
         self.weight = normal(*shape, std=std)
         self.bias = nn.Parameter(torch.zeros(self.weight.numel() // shape[-1])) if bias else None
+        for param in self.parameters() if uniform else ():
+            nn.init.uniform_(param, -(shape[-1] ** -0.5), shape[-1] ** -0.5)
 
     def cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         return self.weight.flatten(0, -2).to(dtype), None if self.bias is None else self.bias.to(dtype)
@@ -61,7 +63,9 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, (in_std, out_std) = config, init_stds(config)
-        self.qkv = Linear(3, config.attention_width, config.width, bias=config.bias, std=in_std)
+        self.qkv = Linear(
+            3, config.attention_width, config.width, bias=config.bias, std=in_std, uniform=config.uniform_init
+        )
         self.out = Linear(config.width, config.attention_width, bias=config.bias, std=out_std)
         self.value_mix = scalars(0.5) if config.value_embeddings else None
 
@@ -95,7 +99,7 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, hidden, (in_std, out_std) = config, config.mlp_ratio * config.width, init_stds(config)
-        self.up = Linear(hidden, config.width, bias=config.bias, std=in_std)
+        self.up = Linear(hidden, config.width, bias=config.bias, std=in_std, uniform=config.uniform_init)
         self.down = Linear(config.width, hidden, bias=config.bias, std=out_std)
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:

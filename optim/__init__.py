@@ -4,7 +4,8 @@ The classes are imported on first use, so that reading `optim.config` does not i
 """
 
 __lazy_modules__ = [
-    f"{__name__}.{name}" for name in ("adamw", "muon", "router", "row_adam", "shampoo", "soap", "softmax_muon")
+    f"{__name__}.{name}"
+    for name in ("adamw", "muon", "router", "row_adam", "shampoo", "soap", "soap_muon", "softmax_muon")
 ]
 
 from .adamw import AdamW
@@ -13,6 +14,7 @@ from .router import Router
 from .row_adam import RowAdam
 from .shampoo import Shampoo
 from .soap import SOAP
+from .soap_muon import SOAPMuon
 from .softmax_muon import SoftmaxMuon
 
-__all__ = ["SOAP", "AdamW", "Muon", "Router", "RowAdam", "Shampoo", "SoftmaxMuon"]
+__all__ = ["SOAP", "AdamW", "Muon", "Router", "RowAdam", "SOAPMuon", "Shampoo", "SoftmaxMuon"]

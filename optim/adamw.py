@@ -23,13 +23,17 @@ class AdamW(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        *,
+        bias_correction: bool = True,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"bias_correction": bias_correction})
 
     def initial_state(self, param: Tensor, group: Group) -> State:
         if not param.is_contiguous():  # the fused step would pair its elements with the wrong gradients
             raise OptimError(f"a parameter of shape {tuple(param.shape)} must be contiguous to be routed to AdamW")
-        step = torch.zeros((), dtype=torch.float32, device=param.device)
+        # The corrections 1 − βᵗ are exactly 1 if t starts high enough.
+        step = torch.full((), 0 if group["bias_correction"] else 1e30, dtype=torch.float32, device=param.device)
         return {"step": step, "exp_avg": param.new_zeros(param.shape), "exp_avg_sq": param.new_zeros(param.shape)}
 
     def update(self, group: Group, params: list[Tensor]) -> None:

@@ -35,6 +35,7 @@ class Optimizer(torch.optim.Optimizer):
     row_wise = False  # ranks may each take some of a table's rows
     takes_sparse = False  # its tables must have sparse gradients
     warms_momentum = False  # the schedule sets each group's "momentum"
+    follows_progress = False  # the schedule sets each group's "progress": the fraction of the run that is done
     compiles = True  # the compiler can speed up what is given to `accelerate`
 
     def initial_state(self, param: Tensor, group: Group) -> State:

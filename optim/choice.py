@@ -14,6 +14,7 @@ from .muon import Muon
 from .row_adam import RowAdam
 from .shampoo import Shampoo
 from .soap import SOAP
+from .soap_muon import SOAPMuon
 from .softmax_muon import SoftmaxMuon
 
 BUILT_IN = {
@@ -22,6 +23,7 @@ BUILT_IN = {
     "row_adam": RowAdam,
     "shampoo": Shampoo,
     "soap": SOAP,
+    "soap_muon": SOAPMuon,
     "softmax_muon": SoftmaxMuon,
 }
 

@@ -26,6 +26,8 @@ class AdamWConfig:
     eps: float = 1e-10
     # Each step shrinks the weights by lr times this.
     weight_decay: float = 0.0
+    # Make up for the moments' start at zero.
+    bias_correction: bool = True
 
 
 @dataclass
@@ -54,10 +56,48 @@ class MuonConfig:
     coefficients: Literal["polar_express", "original", "track3"] = "polar_express"
     # Newton-Schulz iterations.
     iterations: int = 5
+    # What the matrix X is divided by before them: its norm, or √‖XXᵀ‖, which starts them closer.
+    prescale: Literal["frobenius", "gram"] = "frobenius"
     # NorMuon: even out the step's size along the matrix's longer side.
     normuon: bool = False
     # Decay of NorMuon's second moment.
     normuon_beta: float = 0.9
+    # The share that is kept of the step's component along the weights, when that would grow them.
+    outward: float = 1.0
+    # Lengthen each row of the step to at least lr times this times that row of the weights; 0 is off.
+    row_floor: float = 0.0
+    # Let only the step's component along the weights change their norm.
+    pin_radius: bool = False
+
+
+@dataclass
+class SoapMuonConfig(MuonConfig):
+    # Decay of the second moment in the eigenbasis.
+    beta2: float = 0.9
+    # Decay of the covariance factors; null means beta2.
+    factor_beta: float | None = None
+    # The least that the root of the second moment is taken to be.
+    eps: float = 1e-14
+    # Steps between refreshes of the eigenbases.
+    refresh_every: int = 1
+    # The same for the longer side of a matrix that is not square; null means refresh_every.
+    refresh_long_every: int | None = None
+    # How a basis is refreshed: one power step and Householder's QR, the same by Cholesky-QR, or an eigendecomposition.
+    refresh: Literal["power", "cholesky", "eigh"] = "power"
+    # Refresh at every step at first, and then four times in each doubling of the steps, until that is refresh_every.
+    refresh_ramp: bool = False
+    # Rotate only each matrix's shorter side.
+    one_sided: bool = False
+    # A side longer than this is not rotated.
+    max_side: int = 4096
+    # Form the factors and rotate in fp32, whatever train.precision is.
+    exact: bool = False
+    # Fall back towards plain Muon as far as the whitened step disagrees with it. optim.groups can set this by name.
+    gate: bool = False
+    # Fraction of the run for which the gate stays from 0.45 to 0.85. The lower bound then fades.
+    gate_fade: float = 0.5
+    # Fraction of the run from which the gate has no bounds.
+    gate_free: float = 0.6
 
 
 @dataclass
@@ -76,8 +116,8 @@ class SoapConfig:
     weight_decay: float = 0.0
     # Steps between refreshes of the eigenbases.
     refresh_every: int = 10
-    # How a basis is refreshed: one power step and a QR, or a new eigendecomposition.
-    refresh: Literal["power", "eigh"] = "power"
+    # How a basis is refreshed: one power step and Householder's QR, the same by Cholesky-QR, or an eigendecomposition.
+    refresh: Literal["power", "cholesky", "eigh"] = "power"
     # Refresh at every step at first, and then four times in each doubling of the steps, until that is refresh_every.
     refresh_ramp: bool = False
     # Refresh different matrices on different steps, which evens out the step time.
@@ -168,12 +208,14 @@ class RoleConfig:
 
 @dataclass
 class HiddenConfig(RoleConfig):
-    # The optimizer of the attention and MLP matrices: muon, soap, shampoo, adamw, or package.Class.
+    # The optimizer of the attention and MLP matrices: muon, soap, soap_muon, shampoo, adamw, or package.Class.
     use: str = "muon"
     # Settings for use=muon.
     muon: MuonConfig = field(default_factory=MuonConfig)
     # Settings for use=soap.
     soap: SoapConfig = field(default_factory=SoapConfig)
+    # Settings for use=soap_muon.
+    soap_muon: SoapMuonConfig = field(default_factory=SoapMuonConfig)
     # Settings for use=shampoo.
     shampoo: ShampooConfig = field(default_factory=ShampooConfig)
     # Settings for use=adamw.
@@ -222,10 +264,40 @@ class ScheduleConfig:
     floor: float = 0.1
     # The curve of the fall.
     shape: Literal["linear", "cosine"] = "linear"
+    # That curve, from 1 to 0, is raised to this power.
+    power: float = 1.0
+    # Where the fall would end, as a multiple of the run. Above 1, the run stops before the floor.
+    horizon: float = 1.0
     # Fraction of the run over which Muon's momentum rises to its setting; 0 keeps it constant.
     momentum_warmup: float = 0.0
     # Where Muon's momentum starts.
     momentum_start: float = 0.85
+
+
+@dataclass
+class LookaheadConfig:
+    # Before a step, the weights jump by this times optim.schedule's factor times their mean change a step; 0 is off.
+    scale: float = 0.0
+    # Decay of that mean.
+    beta: float = 0.99
+    # Fraction of the run at which the jumps begin.
+    start: float = 0.1
+    # Fraction of the run at which they stop.
+    end: float = 0.7
+    # Roles that never jump.
+    skip: list[str] = field(default_factory=list)
+
+
+@dataclass
+class AverageConfig:
+    # The share of the weights' running mean in what is validated, saved and exported; 0 is off.
+    blend: float = 0.0
+    # Fraction of the run at which the mean starts, from the weights.
+    start: float = 0.9
+    # Each step then moves it 1/n of the way to the weights, where n is this fraction of the run's steps.
+    span: float = 0.05
+    # Roles that are not averaged.
+    skip: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -234,6 +306,8 @@ class GroupConfig:
     lr_scale: float | None = None
     weight_decay: float | None = None
     role: str | None = None
+    beta2: float | None = None
+    gate: bool | None = None
 
 
 @dataclass
@@ -250,7 +324,11 @@ class OptimConfig:
     vector: VectorConfig = field(default_factory=VectorConfig)
     # How learning rates and momentum change over the run.
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    # Exceptions by name, such as [{match: "blocks.0.*", lr_scale: 0.5}]. Each may also set weight_decay or role.
+    # Take each gradient further along the way that the weights have been going.
+    lookahead: LookaheadConfig = field(default_factory=LookaheadConfig)
+    # Weight averaging.
+    average: AverageConfig = field(default_factory=AverageConfig)
+    # Exceptions by name, such as [{match: "blocks.0.*", lr_scale: 0.5}]. Also: weight_decay, beta2, gate and role.
     groups: list[GroupConfig] = field(default_factory=list)
     # Scale the gradients down so that their joint norm is at most this; 0 turns it off.
     clip: float = 0.0
@@ -265,6 +343,9 @@ class OptimConfig:
                     "or an import path such as torch.optim.SGD"
                 )
             del tree[role]["args"]  # another optimizer's arguments have limits of its own
+        for part in ("lookahead", "average"):
+            if unknown := [role for role in tree[part]["skip"] if role not in ROLES]:
+                raise OptimError(f"optim.{part}.skip has {unknown[0]}, but the roles are {', '.join(ROLES)}")
         check_limits(tree | {"groups": dict(enumerate(tree["groups"]))}, "optim.")
 
     def schedule_of(self, role: str) -> ScheduleConfig:

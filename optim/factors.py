@@ -38,9 +38,10 @@ class FactoredOptimizer(StackedOptimizer):
 
     def accumulate(self, group: Group, stack: Stack, grads: list[Tensor]) -> Tensor:
         """Adds the gradients to the factors, and returns them stacked."""
-        beta = group["betas"][1] if group["factor_beta"] is None else group["factor_beta"]
+        beta2 = group["betas"][1] if "betas" in group else group["beta2"]
+        beta = beta2 if group["factor_beta"] is None else group["factor_beta"]
         grad = stack.join(grads)
-        rounded = grad.to(group["dtype"] or stack.dtype)
+        rounded = grad.to(product_dtype(group, stack))
         for side, factor in by_side(stack.state, "factor").items():
             factor.lerp_(gram(rounded, side).to(factor.dtype), 1 - beta)
         return grad
@@ -50,20 +51,40 @@ class FactoredOptimizer(StackedOptimizer):
 
         A staggered parameter's turn follows from its place in the group, whichever others have gradients.
         """
-        every = group["refresh_every"]
-        if group["refresh_ramp"]:  # the factors change fastest at first, and start at zero if the model's outputs do
-            every = min(every, 2 ** max(0, step.bit_length() - 3))
+        every = interval(group, group["refresh_every"], step)
         if not group["stagger"]:
             return [] if step % every else [stack.state]
         turns = {id(param) for param in group["params"][step % every :: every]}
         owns = [state for param, state in zip(stack.params, stack.states, strict=True) if id(param) in turns]
         return [{key: state[key].view(-1, *state[key].shape[-2:]) for key in stack.state} for state in owns]
 
+    def refresh_basis(self, state: Mapping[str, Tensor], side: int, method: str, variance: Tensor) -> None:
+        """A new basis for one side. The second moment `variance` follows the order of its columns."""
+        factor, old = state[f"{SIDES[side]}_factor"], state[f"{SIDES[side]}_basis"]
+        if method == "eigh":
+            old.copy_(self.checked(eigen(factor)[1], old)[0])
+            return
+        basis, order = power_step(factor, old, method)
+        basis, good = self.checked(basis, old)
+        old.copy_(basis)
+        order = torch.where(good[:, 0], order, torch.arange(order.shape[1], device=order.device))
+        variance.copy_(reordered(variance, order, side))
+
     def checked(self, new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
         """`new` for the matrices where it is finite, else `old`; and which those are, as [matrices, 1, 1]."""
         good = new.sum((1, 2), keepdim=True).isfinite()
         self.failures = self.failures + (~good).sum()
         return torch.where(good, new, old), good
+
+
+def product_dtype(group: Group, stack: Stack) -> torch.dtype:
+    """Of the products that make the factors and rotate by their bases."""
+    return stack.dtype if group.get("exact") else group["dtype"] or stack.dtype
+
+
+def interval(group: Group, every: int, step: int) -> int:
+    """Steps between refreshes. The factors change fastest at first, and start at zero if the model's outputs do."""
+    return min(every, 2 ** max(0, step.bit_length() - 3)) if group["refresh_ramp"] else every
 
 
 def by_side(state: Mapping[str, Tensor], kind: str) -> dict[int, Tensor]:
@@ -97,7 +118,7 @@ def eigen(factor: Tensor) -> tuple[Tensor, Tensor]:
     return values.flip(1).sub_(shift).clamp_min_(0), vectors.flip(2)
 
 
-def power_step(factor: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+def power_step(factor: Tensor, basis: Tensor, method: str = "power") -> tuple[Tensor, Tensor]:
     """One step of orthogonal iteration: the new basis, NaN on failure, and the old column behind each new one."""
     image = product(normalized(factor), basis)
     order = (basis * image).sum(1).argsort(dim=1, descending=True, stable=True)

@@ -1,9 +1,10 @@
-"""Each parameter's role, learning-rate scale and weight decay, once `optim.groups` has had its say."""
+"""Each parameter's role, learning-rate scale and own settings, once `optim.groups` has had its say."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,20 @@ from .config import ROLES, GroupConfig, OptimError
 class Treatment:
     role: str
     lr_scale: float = 1.0  # 0 is frozen
-    weight_decay: float | None = None  # None is the optimizer's own
+    # None is the optimizer's own.
+    weight_decay: float | None = None
+    beta2: float | None = None
+    gate: bool | None = None
+
+    def changes(self) -> dict[str, Any]:
+        return {key: value for key in ("weight_decay", "beta2", "gate") if (value := getattr(self, key)) is not None}
+
+    def settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """The changes, under the names that an optimizer with this `group` has for them."""
+        changes = self.changes()
+        if "beta2" in changes and "betas" in group:
+            changes["betas"] = (group["betas"][0], changes.pop("beta2"), *group["betas"][2:])
+        return changes
 
 
 def treatments(parameters: Mapping[str, tuple[Tensor, str]], groups: Sequence[GroupConfig]) -> dict[str, Treatment]:

@@ -6,7 +6,8 @@ from torch.optim.optimizer import ParamsT
 
 from .base import Group, State, zeros
 from .newton_schulz import orthogonalize
-from .stacked import Stack, StackedOptimizer
+from .relative import is_relative, relative_step
+from .stacked import Stack, StackedOptimizer, spectral_gain
 
 
 class Muon(StackedOptimizer):
@@ -18,7 +19,7 @@ class Muon(StackedOptimizer):
 
     With `stacked`, a 3-D parameter is several matrices. `normuon` is https://arxiv.org/abs/2510.05491 and
     `cautious` is https://arxiv.org/abs/2510.12402. The iterations run in `dtype`: by default bf16 on CUDA,
-    and elsewhere the precision of the state.
+    and elsewhere the precision of the state. `outward`, `row_floor` and `pin_radius` are explained in relative.py.
     """
 
     transposable = warms_momentum = True
@@ -34,8 +35,12 @@ class Muon(StackedOptimizer):
         cautious: bool = False,
         coefficients: str = "polar_express",
         iterations: int = 5,
+        prescale: str = "frobenius",
         normuon: bool = False,
         normuon_beta: float = 0.9,
+        outward: float = 1.0,
+        row_floor: float = 0.0,
+        pin_radius: bool = False,
         stacked: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -47,8 +52,12 @@ class Muon(StackedOptimizer):
             "cautious": cautious,
             "coefficients": coefficients,
             "iterations": iterations,
+            "prescale": prescale,
             "normuon": normuon,
             "normuon_beta": normuon_beta,
+            "outward": outward,
+            "row_floor": row_floor,
+            "pin_radius": pin_radius,
             "stacked": stacked,
             "dtype": dtype,
         }
@@ -67,13 +76,23 @@ class Muon(StackedOptimizer):
         self.accelerate(self._move)(group, stack, stack.grads, lr, beta)
 
     def _move(self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, beta: Tensor) -> None:
-        grad = stack.join(grads)
+        self.move_along(group, stack, self.direction(group, stack, stack.join(grads), beta), lr)
+
+    def direction(self, group: Group, stack: Stack, grad: Tensor, beta: Tensor) -> Tensor:
+        """Updates the momentum, and returns what is to be orthogonalized. Read only."""
         momentum = stack.state["momentum"].lerp_(grad, 1 - beta)
-        direction = grad.lerp(momentum, beta) if group["nesterov"] else momentum
-        dtype = group["dtype"] or (torch.bfloat16 if grad.is_cuda else stack.dtype)
-        update = orthogonalize(direction, group["coefficients"], group["iterations"], dtype).to(stack.dtype)
+        return grad.lerp(momentum, beta) if group["nesterov"] else momentum
+
+    def move_along(self, group: Group, stack: Stack, direction: Tensor, lr: Tensor) -> None:
+        dtype = group["dtype"] or (torch.bfloat16 if direction.is_cuda else stack.dtype)
+        update = orthogonalize(direction, group["coefficients"], group["iterations"], dtype, group["prescale"])
+        update = update.to(stack.dtype)
         if group["normuon"]:
             _even_out(update, stack.state["variance"], group["normuon_beta"])
+        if is_relative(group):
+            for param, part in zip(stack.params, stack.split(update), strict=True):
+                relative_step(group, param, part * spectral_gain(param), lr)
+            return
         if (decay := group["weight_decay"]) and group["cautious"]:
             for param, part in zip(stack.params, stack.split(update), strict=True):
                 param.addcmul_(param, (part * param).ge_(0).mul_(lr), value=-decay)

@@ -36,12 +36,24 @@ def triples(coefficients: str, iterations: int) -> list[Triple]:
     return [table[min(index, len(table) - 1)] for index in range(iterations)]
 
 
+def gram_norm(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """√‖X Xᵀ‖ for each matrix: a closer bound on its largest singular value than ‖X‖. The product is in `dtype`."""
+    norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    unit = (x / norm.clamp_min(1e-20)).to(dtype or x.dtype)  # or the fourth powers would leave the range of fp32
+    square = gram(unit, int(x.shape[1] > x.shape[2]))
+    return norm * torch.linalg.vector_norm(square.to(x.dtype), dim=(1, 2), keepdim=True).sqrt()
+
+
 def orthogonalize(
-    x: Tensor, coefficients: str = "polar_express", iterations: int = 5, dtype: torch.dtype | None = None
+    x: Tensor,
+    coefficients: str = "polar_express",
+    iterations: int = 5,
+    dtype: torch.dtype | None = None,
+    prescale: str = "frobenius",
 ) -> Tensor:
     """Moves the singular values of each matrix of the stack `x` towards 1, working in `dtype`. `x` is not changed."""
     margin, pair_margin = MARGINS[coefficients]
-    norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    norm = gram_norm(x, dtype) if prescale == "gram" else torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
     x = (x / norm.mul_(margin).clamp_min_(1e-20)).to(dtype or x.dtype)
     side = int(x.shape[1] > x.shape[2])
     # On a long matrix it pays to compose iterations on the small Gram matrix, and multiply X once. Rounding errors

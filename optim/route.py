@@ -77,8 +77,7 @@ class Route:
         self.groups: list[base.Group] = self.optimizer.param_groups if groups else []
         for group, treatment in zip(self.groups, self.members, strict=True):
             group["lr"] = float(group["lr"]) * treatment.lr_scale
-            if treatment.weight_decay is not None:
-                group["weight_decay"] = treatment.weight_decay
+            group.update(treatment.settings(group))
             if self.ours and group.get("dtype", False) is None:
                 group["dtype"] = self.dtype
         if self.ours:
@@ -91,12 +90,14 @@ class Route:
             compiles = self.optimizer.compiles
             self.optimizer.accelerate = cache(lambda function: capture(compile(function) if compiles else function))
 
-    def step(self, lr_factor: float, momentum: Callable[[float], float]) -> None:
+    def step(self, lr_factor: float, momentum: Callable[[float], float], progress: float = 0.0) -> None:
         """`momentum` gives this step's from the final one."""
         for group, first in zip(self.groups, self.first_groups, strict=True):
             group["lr"] = first["lr"] * lr_factor
             if getattr(self.optimizer, "warms_momentum", False):
                 group["momentum"] = momentum(first["momentum"])
+            if getattr(self.optimizer, "follows_progress", False):
+                group["progress"] = progress
         for piece, shard, index in self.pieces.values():
             piece.grad = shard.local.grad if index is ... or shard.local.grad is None else shard.local.grad[index]
         if self.ours or (self.optimizer and not self.shards[0].param.is_meta):  # others may read a value
@@ -148,7 +149,7 @@ class Route:
                 declared = self._declared(piece, piece.to("meta"))
                 plain = [key for key, value in declared.items() if type(value) is type(state.get(key)) in (int, Tensor)]
                 saved[name] = {key: torch.as_tensor(state.pop(key)).to("cpu", copy=True).contiguous() for key in plain}
-                scheduled = ("params", "lr", "momentum") if self.ours else ("params", "lr")
+                scheduled = ("params", "lr", "momentum", "progress") if self.ours else ("params", "lr")
                 changed = {
                     key: value
                     for key, value in group.items()
@@ -160,12 +161,7 @@ class Route:
 
     def gather_state(self) -> dict[str, Tensor]:
         """Collective. Rank 0 gets all the state, the same for any number of ranks, and the others nothing."""
-        parts: dict[str, list[Tensor]] = {}
-        for owned in self.collectives.gather(self.own_state()):
-            for name, entries in owned.items():
-                for key, tensor in entries.items():
-                    parts.setdefault(f"{name}/{key}", []).append(tensor)
-        return {key: torch.cat(part) if part[1:] and _by_rows(key, part[0]) else part[0] for key, part in parts.items()}
+        return gathered(self.own_state(), self.collectives)
 
     def read_state(self, flat: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
         """This rank's part of `flat`, checked and ready for `load_state`."""
@@ -205,6 +201,16 @@ class Route:
             self._group_of(piece)[0].update(tree["group"])
             vars(self.optimizer).update(tree["attributes"])
         self.exchange.round()
+
+
+def gathered(own: Mapping[str, Mapping[str, Tensor]], collectives: Collectives) -> dict[str, Tensor]:
+    """Every rank's `own` entries of each piece, on rank 0, keyed "<name>/<key>"."""
+    parts: dict[str, list[Tensor]] = {}
+    for owned in collectives.gather(own):
+        for name, entries in owned.items():
+            for key, tensor in entries.items():
+                parts.setdefault(f"{name}/{key}", []).append(tensor)
+    return {key: torch.cat(part) if part[1:] and _by_rows(key, part[0]) else part[0] for key, part in parts.items()}
 
 
 def _by_rows(key: str, tensor: Tensor) -> bool:

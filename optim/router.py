@@ -1,7 +1,7 @@
 """Gives every parameter exactly one optimizer, by its role, and steps them all as one on any number of ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -14,10 +14,11 @@ from .collectives import Collectives, wait
 from .config import ROLES, OptimConfig
 from .groups import Treatment, treatments
 from .products import choose_kernel
-from .route import Route, Wrapper
+from .route import Route, Wrapper, gathered
 from .row_adam import by_rows, rows_of, sum_by_row
 from .schedule import lr_factor, momentum_at
 from .stacked import matrix_shape
+from .trail import Trail
 from .vetting import vet
 
 
@@ -49,6 +50,7 @@ class Router:
         for role in ROLES:
             if mine := {name: (self._parameters[name], it) for name, it in self._treatments.items() if it.role == role}:
                 self._add(role, mine)
+        self._trails = [Trail(config, route.choice.role, route.shards) for route in self._routes]
         self._schedules = {role: config.schedule_of(role) for role in ROLES}
         self._squared_norm, self._scaled, self._reported = _squared_norm, _scaled, set[str]()
         self.warmup_steps = max([2] + [getattr(route.optimizer, "warmup_steps", 0) for route in self._routes])
@@ -57,8 +59,9 @@ class Router:
         choice = choose(self.config, role)
         device = torch.device("cpu") if self._device.type == "meta" else self._device
         settings = choice.arguments if choice.name in BUILT_IN else vet(choice, device, self._collectives.size > 1)
-        if "weight_decay" not in settings and any(it.weight_decay for _, it in params.values()):
-            raise choice.refusal("has no weight_decay for optim.groups to set")
+        for _, it in params.values():
+            if lacking := [key for key, value in it.settings(settings).items() if value and key not in settings]:
+                raise choice.refusal(f"has no {lacking[0]} for optim.groups to set")
         self.routes[role], self._lr[role] = choice.name, settings["lr"]
         if getattr(choice.kind, "takes_sparse", False):
             self.sparse += params
@@ -71,7 +74,7 @@ class Router:
         for it in sorted(dict.fromkeys(self._treatments.values()), key=lambda it: ROLES.index(it.role)):
             names = [name for name in self._treatments if self._treatments[name] == it]
             lr, size = self._lr[it.role] * it.lr_scale, sum(self._parameters[name].numel() for name in names)
-            changes = {"weight_decay": it.weight_decay} | vars(getattr(self.config, it.role).schedule)
+            changes = it.changes() | vars(getattr(self.config, it.role).schedule)
             notes = [f"{key}={value}" for key, value in changes.items() if value is not None]
             notes += [", ".join(names[:2]) + ", ..." * (len(names) > 2)] * (it != Treatment(it.role))
             figures = f"{lr:g}" if lr else "frozen", str(len(names)), f"{size:,}"
@@ -95,6 +98,7 @@ class Router:
     def bytes_held(self) -> int:
         """By this rank's optimizer state and exchange buffers. Undeclared state is taken to be as large as Adam's."""
         held = [buffer for route in self._routes for buffer in route.exchange.buffers()]
+        held += [buffer for trail in self._trails for buffers in trail.buffers.values() for buffer in buffers]
         for route in self._routes:
             for piece, *_ in route.pieces.values():
                 held += route.optimizer.state[piece].values() if route.ours else (piece, piece)
@@ -126,14 +130,15 @@ class Router:
             for route in self._routes:
                 route.exchange.finish_reduce()
             self._clip()
-        for route in self._routes:
+        for route, trail in zip(self._routes, self._trails, strict=True):
             if not self.config.clip:
                 route.exchange.finish_reduce()
             schedule = self._schedules[route.choice.role]
             with record_function(f"optimizer {route.choice.role}: {route.choice.name}"):
-                route.step(
-                    lr_factor(schedule, step, steps) * lr_scale, partial(momentum_at, schedule, step=step, steps=steps)
-                )
+                trail.before_step(step)
+                momentum = partial(momentum_at, schedule, step=step, steps=steps)
+                route.step(lr_factor(schedule, step, steps) * lr_scale, momentum, step / steps)
+                trail.after_step(step, steps)
             route.exchange.start_gather()
         for route in self._routes:
             route.exchange.finish_gather()
@@ -141,9 +146,15 @@ class Router:
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
-        """Inside this, every rank has every weight exactly as its owner has it. Training goes on as if it had not."""
-        wait([work for r in self._routes for shard in r.shards for work in self._collectives.broadcast(shard.weights)])
-        yield
+        """Inside this, every rank has the weights to score and to save, exactly. Training goes on as if it had not.
+
+        They are the owners' weights, before any look-ahead, and blended with any average.
+        """
+        with ExitStack() as readouts:
+            for trail in self._trails:
+                readouts.enter_context(trail.readout())
+            wait([work for r in self._routes for s in r.shards for work in self._collectives.broadcast(s.weights)])
+            yield
         for route in self._routes:
             route.exchange.round()
 
@@ -174,11 +185,15 @@ class Router:
         """Forgets every step taken and any gradient. The weights are the caller's to restore."""
         for route in self._routes:
             route.reset()
+        for trail in self._trails:
+            trail.live.clear()
         self._clear_gradients()
 
     def state_dict(self) -> dict[str, Tensor]:
         """All state, keyed "<parameter name>/<state key>" and the same for any world size. Empty except on rank 0."""
-        return {key: value for route in self._routes for key, value in route.gather_state().items()}
+        parts = [route.gather_state() for route in self._routes]
+        parts += [gathered(t.own_state(self._collectives.rank), self._collectives) for t in self._trails if t.live]
+        return {key: value for part in parts for key, value in part.items()}
 
     def read_state(self, flat: Mapping[str, Tensor]) -> list[dict[str, Any]]:
         """This rank's part of what `state_dict` returned, for each route. It refuses state that does not fit."""
@@ -186,7 +201,8 @@ class Router:
 
     def load_state_dict(self, flat: Mapping[str, Tensor]) -> None:
         """After the weights are loaded, every rank is given all that `state_dict` returned, and keeps its part."""
-        for route, state in zip(self._routes, self.read_state(flat), strict=True):
+        for route, trail, state in zip(self._routes, self._trails, self.read_state(flat), strict=True):
+            trail.load_state(flat, self._collectives.rank)
             route.load_state(state)
 
 

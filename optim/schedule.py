@@ -8,10 +8,10 @@ from .config import ScheduleConfig
 def lr_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
     """The share of the peak learning rate used at this step."""
     rise = min(1.0, (step + 1) / (schedule.warmup * steps)) if schedule.warmup else 1.0
-    left = min(1.0, max(0.0, 1 - step / steps) / schedule.cooldown) if schedule.cooldown else 1.0
+    left = min(1.0, max(0.0, schedule.horizon - step / steps) / schedule.cooldown) if schedule.cooldown else 1.0
     if schedule.shape == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
-    return min(rise, schedule.floor + (1 - schedule.floor) * left)
+    return min(rise, schedule.floor + (1 - schedule.floor) * left**schedule.power)
 
 
 def momentum_at(schedule: ScheduleConfig, final: float, step: int, steps: int) -> float:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .base import Group, State, zeros
-from .factors import SIDES, FactoredOptimizer, by_side, eigen, power_step, reordered, sandwich
+from .factors import SIDES, FactoredOptimizer, by_side, product_dtype, sandwich
 from .newton_schulz import orthogonalize
 from .stacked import Stack, matrix_shape
 
@@ -93,7 +93,7 @@ class SOAP(FactoredOptimizer):
 
     def _move(self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, correction: Tensor) -> None:
         beta1, beta2 = group["betas"]
-        grad = self.accumulate(group, stack, grads).to(group["dtype"] or stack.dtype)
+        grad = self.accumulate(group, stack, grads).to(product_dtype(group, stack))
         bases = {side: basis.to(grad.dtype) for side, basis in by_side(stack.state, "basis").items()}
         rotated = sandwich(grad, bases, transpose=True).to(stack.dtype)
         direction = stack.state["momentum"].lerp_(rotated, 1 - beta1)
@@ -113,16 +113,10 @@ class SOAP(FactoredOptimizer):
         """New bases. The first moment is carried into them, and the second follows the order of their columns."""
         bases = by_side(state, "basis")
         momentum = sandwich(state["momentum"], bases)
-        for side, factor in by_side(state, "factor").items():
-            if method == "eigh":
-                bases[side].copy_(self.checked(eigen(factor)[1], bases[side])[0])
-                continue
-            basis, order = power_step(factor, bases[side])
-            basis, good = self.checked(basis, bases[side])
-            bases[side].copy_(basis)
-            order = torch.where(good[:, 0], order, torch.arange(order.shape[1], device=order.device))
-            variance = state["variance"] if "variance" in state else state[f"{SIDES[side]}_variance"]
-            variance.copy_(reordered(variance, order, side))
+        for side in bases:
+            self.refresh_basis(
+                state, side, method, state["variance" if "variance" in state else f"{SIDES[side]}_variance"]
+            )
         state["momentum"].copy_(sandwich(momentum, bases, transpose=True))
 
 

@@ -19,6 +19,11 @@ def matrix_shape(param: Tensor) -> tuple[int, int]:
     return (param.shape[-2], param.shape[-1]) if param.ndim >= 2 else (1, param.numel())
 
 
+def spectral_gain(param: Tensor) -> float:
+    """Enlarges a tall matrix's orthogonal step, so that its outputs move as far as a square one's."""
+    return max(1.0, param.shape[-2] / param.shape[-1]) ** 0.5
+
+
 class Stack:
     """Parameters of one matrix shape and step count. Each one's state becomes a view of the stack's.
 
@@ -66,9 +71,8 @@ class Stack:
         torch._foreach_mul_(self.params, 1 - amount)
 
     def descend(self, update: Tensor, lr: Tensor | float, *, spectral: bool = False) -> None:
-        """`spectral` enlarges a tall matrix's step, so that its outputs move as far as a square one's."""
         for param, part in zip(self.params, self.split(update.to(self.dtype)), strict=True):
-            gain = max(1.0, param.shape[-2] / param.shape[-1]) ** 0.5 if spectral else 1.0
+            gain = spectral_gain(param) if spectral else 1.0
             param.addcmul_(part, torch.as_tensor(lr, dtype=self.dtype), value=-gain)
 
 

@@ -1,4 +1,4 @@
-# The tuned Muon baseline of modded-nanogpt's optimizer track (entry 36). docs/gpu.md lists where this differs.
+# The tuned Muon baseline of modded-nanogpt's optimizer track (entry 36). docs/baselines.md lists where this differs.
 data:
   source: fineweb10B
   vocab_size: 50257
@@ -20,6 +20,7 @@ model:
   value_embeddings: 0
   ngrams: 0
   softcap: 15
+  score_padding: true
 train:
   steps: 3250
   seq_len: 1024

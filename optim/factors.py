@@ -42,8 +42,10 @@ class FactoredOptimizer(StackedOptimizer):
         beta = beta2 if group["factor_beta"] is None else group["factor_beta"]
         grad = stack.join(grads)
         rounded = grad.to(product_dtype(group, stack))
+        # A factor that is rounded to bf16 has negative eigenvalues, which can cancel the shift that Cholesky-QR needs.
+        unrounded = stack.dtype if group.get("refresh") == "cholesky" else None
         for side, factor in by_side(stack.state, "factor").items():
-            factor.lerp_(gram(rounded, side).to(factor.dtype), 1 - beta)
+            factor.lerp_(gram(rounded, side, unrounded).to(factor.dtype), 1 - beta)
         return grad
 
     def due(self, group: Group, stack: Stack, step: int) -> list[dict[str, Tensor]]:
@@ -119,15 +121,36 @@ def eigen(factor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def power_step(factor: Tensor, basis: Tensor, method: str = "power") -> tuple[Tensor, Tensor]:
-    """One step of orthogonal iteration: the new basis, NaN on failure, and the old column behind each new one."""
-    image = product(normalized(factor), basis)
+    """One step of orthogonal iteration: the new basis, NaN on failure, and the old column behind each new one.
+
+    The factor is shifted a little, so that a direction that no gradient has had stays put.
+    """
+    factor = normalized(factor)
+    image = product(factor, basis)
     order = (basis * image).sum(1).argsort(dim=1, descending=True, stable=True)
-    image.add_(basis, alpha=8 * torch.finfo(factor.dtype).eps)  # a direction that no gradient has had stays put
-    columns = reordered(image.mT, order, 0).mT  # in the layout that LAPACK works in
+    shift = 8 * torch.finfo(factor.dtype).eps
+    if method == "cholesky":  # as a share of the factor's norm, it also bounds the image's condition number
+        norm = torch.linalg.vector_norm(factor, dim=(1, 2), keepdim=True).clamp_min_(1)
+        return cholesky_qr(reordered(image.addcmul_(basis, norm, value=max(shift, 1e-6)), order, 1)), order
+    columns = reordered(image.add_(basis, alpha=shift).mT, order, 0).mT  # in the layout that LAPACK works in
     try:  # QR, without building the R
         return torch.linalg.householder_product(*torch.geqrf(columns)), order
     except torch.linalg.LinAlgError:
         return torch.full_like(basis, torch.nan), order
+
+
+def cholesky_qr(x: Tensor) -> Tensor:
+    """The Q of X = QR as X R⁻¹, where RᵀR = XᵀX, in float64 on unit columns. A GPU batches it, and no host waits.
+
+    Its error is 1e-16 times the square of X's condition number. From about 1e7 on, the solver may still report
+    success, so Q is tried on a vector, and is NaN unless QᵀQ gives that back.
+    """
+    unit = x.double()
+    unit = unit / torch.linalg.vector_norm(unit, dim=1, keepdim=True)
+    lower, failed = torch.linalg.cholesky_ex(gram(unit, 1))
+    q = torch.linalg.solve_triangular(lower.mT, unit, upper=True, left=False)
+    error = (q.sum(2)[:, None] @ q - 1).abs().amax((1, 2))
+    return torch.where(((failed == 0) & (error < 1e-2))[:, None, None], q.to(x.dtype), torch.nan)
 
 
 def reordered(x: Tensor, order: Tensor, side: int) -> Tensor:

@@ -62,7 +62,7 @@ def test_track3_starts_from_the_uniform_loss():
     config = replace(load(["baselines/track3"]).model, layers=1, width=16)
     model, ids = GPT(config, 50257, 8), torch.arange(8)[None]
     model.initialise(0)
-    assert round(model.score(ids, ids + 1).item() / 8, 4) == 10.8249
+    assert round(model.score(ids, ids + 1).item() / 8, 4) == 10.8258  # ln 50304
 
 
 @pytest.mark.parametrize("fp8", [False, True])

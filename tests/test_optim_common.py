@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpt_speedrun.optim import SOAP, AdamW, Muon, RowAdam, Shampoo, SoftmaxMuon
+from gpt_speedrun.optim import SOAP, AdamW, Muon, RowAdam, Shampoo, SOAPMuon, SoftmaxMuon
 from gpt_speedrun.optim.config import OptimError
 from gpt_speedrun.optim.factors import eigen, power_step
 
@@ -19,6 +19,7 @@ OURS = {
     "soap": partial(SOAP, weight_decay=0),
     "soap, lean": partial(SOAP, weight_decay=0, one_sided=True, factorized=True, stagger=True, dtype=torch.bfloat16),
     "soap-muon": partial(SOAP, weight_decay=0, orthogonalize=True, refresh="eigh"),
+    "soap_muon": partial(SOAPMuon, refresh="cholesky", gate=True, prescale="gram", outward=0.5, row_floor=0.4),
     "shampoo": Shampoo,
     "softmax_muon": SoftmaxMuon,
     "row_adam": RowAdam,
@@ -261,6 +262,7 @@ def test_the_manuals_example_trains_a_plain_module():
         ("SOAP", SOAP),
         ("SOAP, `one_sided`", partial(SOAP, one_sided=True)),
         ("SOAP, `one_sided` and `factorized`", partial(SOAP, one_sided=True, factorized=True)),
+        ("SOAP-Muon", SOAPMuon),
         ("Shampoo", Shampoo),
         ("Softmax Muon", SoftmaxMuon),
         ("RowAdam", RowAdam),

@@ -32,8 +32,11 @@ CASES = {
     "shampoo": {"hidden.use": "shampoo", "hidden.shampoo.refresh_every": 3, "head.use": "soap", "ngram.use": "adamw"},
     "adamw": {"hidden.use": "adamw", "head.use": "adamw", "clip": 0.5, "vector.adamw.lr": 0.0},
     "two matrices": {},
+    "soap_muon": {"hidden.use": "soap_muon", "hidden.soap_muon.gate": True, "hidden.soap_muon.row_floor": 0.4}
+    | {"hidden.soap_muon.one_sided": True, "lookahead.scale": 0.5, "average.blend": 0.6, "average.start": 0.4},
 }
 WORLDS = {1: ["muon", "soap"], 2: ["muon", "soap", "shampoo", "adamw"], 3: ["soap", "two matrices"], 5: ["muon"]}
+WORLDS[5] += ["soap_muon"]
 
 
 def configured(changes):
@@ -179,7 +182,7 @@ def test_any_number_of_ranks_acts_as_one(tmp_path):
                 assert later == []
 
 
-@pytest.mark.parametrize("case", ["muon", "soap", "shampoo"])
+@pytest.mark.parametrize("case", ["muon", "soap", "shampoo", "soap_muon"])
 def test_compiled_steps_are_whole_graphs_that_no_schedule_compiles_again(case, monkeypatch):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
@@ -283,6 +286,8 @@ def test_parameters_that_fit_no_optimizer_are_refused():
         ("ngram.row_adam.beta2", -0.1),
         ("schedule.warmup", 100.0),
         ("clip", math.inf),
+        ("schedule.horizon", 0.9),
+        ("average.start", 2400.0),
     ],
 )
 def test_a_value_out_of_range_is_named_by_its_full_key(key, value):

@@ -14,6 +14,10 @@ RUN = [*TINY, "train.graphs=true", "optim.schedule.momentum_warmup=0.5", "train.
 CASES = {
     "muon": ["optim.hidden.muon.weight_decay=0.1", "train.batch_ramp=[1,2]", "train.candidates=[64,64,0,0]"],
     "soap": ["optim.hidden.use=soap", "optim.hidden.soap.refresh_every=3", "optim.clip=0.5", "train.windows=[4,8]"],
+    "soap_muon": [
+        *("optim.hidden.use=soap_muon", "optim.hidden.soap_muon.gate=true", "optim.hidden.soap_muon.pin_radius=true"),
+        *("optim.lookahead.scale=0.3", "optim.average.blend=0.5", "model.layers=1"),
+    ],
     # Two passes a step. No sparse tables, whose gradients a GPU joins end to end but a CPU merges.
     "shampoo": ["optim.hidden.use=shampoo", "optim.head.use=adamw", "train.micro_tokens=96", "optim.ngram.use=adamw"],
 }
@@ -85,7 +89,7 @@ def watch_for_misses(trainer, rank):
     trainer.timed_loop = watched
 
 
-@pytest.mark.parametrize(("case", "ranks"), [("muon", 1), ("soap", 1), ("shampoo", 1), ("muon", 2), ("soap", 2)])
+@pytest.mark.parametrize(("case", "ranks"), [*((case, 1) for case in CASES), ("muon", 2), ("soap", 2)])
 def test_a_captured_step_sees_no_new_address_shape_or_number(case, ranks, tmp_path):
     Run(tmp_path / "eager", *RUN, *CASES[case], "train.graphs=false", ranks=ranks, prepare=as_on_a_gpu).ends_with(0)
     Run(tmp_path / "graphs", *RUN, *CASES[case], ranks=ranks, prepare=watch_for_misses).ends_with(0)

@@ -94,10 +94,8 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
 
         trials, graphs = Trials(ranks, cache_folder() / "trials", fingerprint(ROOT)), Graphs()
         rows = min(micro_rows, -(-max(stage.rows for stage in plan.stages) // ranks.size))  # in the largest pass
-        blocks, tuned = (
-            device.choose_blocks(config.train, ranks.device),
-            ranks.device.type == "cuda" and not config.train.plain,
-        )
+        blocks = device.choose_blocks(config.train, ranks.device)
+        tuned = ranks.device.type == "cuda" and not config.train.plain
         model.accelerate(compiled, config.train.windows, rows, blocks, trials.choose)
         router.accelerate(compiled and tuned, graphs.capture, trials.choose if tuned else None)
         trials.engine |= {"compile": ("blocks" if blocks else "whole") if compiled else "off", "graphs": "off"}
@@ -122,12 +120,10 @@ def passes(model: GPT, batches: list[Tensor], stage: Stage, candidates: Candidat
     A CUDA graph may replay this, so it must only work on tensors, and read none back from the device.
     """
     loss = torch.zeros((), device=batches[0].device)
+    tokens = stage.rows * model.context  # the whole step's, so gradients simply add up over micro-batches and ranks
     for batch in batches:
         with record_function("forward"):
-            # Divided by the whole step's tokens, so gradients simply add up over micro-batches and ranks.
-            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments) / (
-                stage.rows * model.context
-            )
+            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments) / tokens
         with record_function("backward"):
             share.backward()
         loss += share.detach()
@@ -232,11 +228,8 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
                 with clock.paused():
                     row["val_loss"] = validate(parts, step)
             broken = [at for at, loss in enumerate(recent, done - len(recent) + 1) if not math.isfinite(loss)]
-            if (
-                broken
-                or not row.get("val_loss", 0) < hopeless
-                or (saving and any(ranks.max(not parts.model.is_finite())))
-            ):
+            wrecked = broken or not row.get("val_loss", 0) < hopeless
+            if wrecked or (saving and any(ranks.max(not parts.model.is_finite()))):
                 at = min(broken, default=done)
                 record.log({"step": at, "train_seconds": clock.read(), "tokens": plan.tokens(at), "train_loss": None})
                 return "diverged", 1

@@ -75,7 +75,7 @@ def is_installed(folder: Path) -> bool:
 
 
 def user_modules() -> dict[str, Path]:
-    """The files of the loaded modules that are not Python's, installed or this tree's, by their path for an import."""
+    """The source of the loaded modules that are not Python's, installed or this tree's, by their path for an import."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
     paths = {name: Path(file).absolute() for name, file in files.items() if isinstance(file, str)}
     ours = [ROOT / folder for folder in (*TRAINER_FOLDERS, "scripts", "bench", "tests")]
@@ -85,7 +85,7 @@ def user_modules() -> dict[str, Path]:
         top = paths.get(name.partition(".")[0], path)  # which also answers for the modules that a compiler generates
         if name in ("__main__", "__mp_main__", "gpt_speedrun", "train_gpt") or is_installed(top.parent):
             continue
-        if not any(map(path.is_relative_to, ours)) and path.is_file():
+        if path.suffix == ".py" and not any(map(path.is_relative_to, ours)) and path.is_file():
             parts = name.split(".") if path.stem == "__init__" else name.split(".")[:-1]
             found["/".join([*parts, path.name])] = path
     return dict(sorted(found.items()))

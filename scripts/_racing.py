@@ -4,11 +4,11 @@ __lazy_modules__ = [
     "importlib.metadata",
     "torch",
     "gpt_speedrun.data",
+    "gpt_speedrun.harness.analysis.groups",
     "gpt_speedrun.harness.analysis.revisions",
     "gpt_speedrun.harness.analysis.runner",
 ]
 
-import re
 import shutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +24,7 @@ import torch
 from gpt_speedrun.configs.schema import Config
 from gpt_speedrun.data import open_corpus
 from gpt_speedrun.data.config import STDLIB, as_list, is_local
+from gpt_speedrun.harness.analysis.groups import why_idle
 from gpt_speedrun.harness.analysis.revisions import Fingerprints, frozen_source
 from gpt_speedrun.harness.analysis.runner import (
     DATA_CHANGED,
@@ -140,13 +141,5 @@ def launching(args: Namespace) -> Iterator[Launcher]:
 def refuse_idle_keys(keys: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> None:
     """Varying a setting of an optimizer that none of `configs` uses would run the same config again and again."""
     for key in keys:
-        if not (named := re.match(r"(optim\.\w+)\.(\w+)\.", key)) or named[2] == "schedule":
-            continue
-        switch, part = f"{named[1]}.use", named[2]
-        used = [config[switch] for config in configs if switch in config]
-        imported = [name for name in used if "." in name]
-        # A class of the user's own may extend a built-in optimizer, and then takes its settings.
-        heeded = imported if part == "args" else part in used or any(not name.startswith("torch.") for name in imported)
-        if used and not heeded:
-            wanted = "package.Class" if part == "args" else part
-            raise UsageError(f"{key} has no effect while {switch}={used[0]}; add {switch}={wanted}")
+        if reason := why_idle(key, configs):
+            raise UsageError(reason)

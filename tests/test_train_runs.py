@@ -117,6 +117,7 @@ def test_nothing_compiles_on_the_clock_and_the_checkpoint_fits_a_plain_model(tmp
     arguments = [*TINY, *SCHEDULES, "model.layers=1", "train.compile=true"]
     Run(tmp_path / "run", *arguments, prepare=forbid_compiling_on_the_clock).ends_with(0)
     assert load_trained(tmp_path / "run").model.head.weight.any()
+    assert not [name for name in summary(tmp_path / "run")["modules"] if not name.endswith(".py")]  # compiled kernels
 
 
 def test_an_uncompiled_run_does_not_wait_for_the_compiler_to_load(tmp_path):

@@ -89,11 +89,25 @@ def relevant(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.startswith(IGNORED_KEYS)}
 
 
+def why_idle(key: str, configs: Sequence[Mapping[str, Any]]) -> str | None:
+    """A message if `key` is a setting of an optimizer that none of `configs` uses."""
+    if not (named := re.match(r"(optim\.\w+)\.(\w+)\.", key)) or named[2] == "schedule":
+        return None
+    switch, part = f"{named[1]}.use", named[2]
+    used = [config[switch] for config in configs if switch in config]
+    imported = [name for name in used if "." in name]
+    # A class of the user's own may extend a built-in optimizer, and then takes its settings.
+    heeded = imported if part == "args" else part in used or any(not name.startswith("torch.") for name in imported)
+    wanted = "package.Class" if part == "args" else part
+    return f"{key} has no effect while {switch}={used[0]}; add {switch}={wanted}" if used and not heeded else None
+
+
 def differences(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """For each group, its values of the settings that are not the same in all. A peer's log has no settings."""
     own = [group.runs[0].settings for group in groups if not group.runs[0].peer]
     keys = relevant(dict.fromkeys(key for settings in own for key in settings))
     differing = [key for key in keys if any(settings.get(key) != own[0].get(key) for settings in own)]
+    differing = [key for key in differing if not why_idle(key, own)] or differing
     return [{} if g.runs[0].peer else {key: g.runs[0].settings.get(key) for key in differing} for g in groups]
 
 

@@ -313,7 +313,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    collector.rare_full_collections()
+    collector.skip_last_collection()
     with one_line_exit(*MISTAKES):
         if {"-h", "--help"} & set(sys.argv):
             print(__doc__)

@@ -7,15 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-def rare_full_collections() -> None:
-    """For a command's start. Otherwise they take a third of the time that importing torch and exiting do."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(_skip_last_collection)
-
-
-def _skip_last_collection() -> None:
-    if "triton" not in sys.modules:  # whose bindings would list each uncollected object as a leak
-        gc.freeze()
+def skip_last_collection() -> None:
+    """For a command's start. The collection at exit takes half a second, a seventh of a short command."""
+    # Triton's bindings would list each uncollected object as a leak.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
 
 
 @contextmanager

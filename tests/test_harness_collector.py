@@ -7,10 +7,10 @@ from running import run
 
 PROGRAM = """
 import atexit, gc, sys
-from gpt_speedrun.harness.collector import rare_full_collections
+from gpt_speedrun.harness.collector import skip_last_collection
 
 atexit.register(lambda: print(gc.get_freeze_count() > 1000))
-rare_full_collections()
+skip_last_collection()
 sys.modules[sys.argv[1]] = sys
 """
 

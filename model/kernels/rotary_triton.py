@@ -98,7 +98,7 @@ class NormRotate(torch.autograd.Function):
     """The values pass through, so that the three gradients are written side by side and need no joining."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, qkv: Tensor, angles: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(qkv, angles)
         return *forward(qkv, angles), qkv[:, :, 2]
 

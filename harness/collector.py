@@ -10,7 +10,7 @@ from contextlib import contextmanager
 def skip_last_collection() -> None:
     """For a command's start. The collection at exit takes half a second, a seventh of a short command."""
     # Triton's bindings would list each uncollected object as a leak.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
 
 
 @contextmanager

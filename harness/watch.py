@@ -49,7 +49,8 @@ class Watch:
                 self.ending.wait(BEAT)
                 heard[self.rank] = self.news
                 self.group.allreduce(torch.from_numpy(heard.view("u1")), dist.ReduceOp.MAX, SILENCE).wait()
-            status, cause = heard[heard["status"].argmax()].item()
+            worst = heard[heard["status"].argmax()]
+            status, cause = worst["status"], worst["cause"]
             if not (status and heard["status"][self.rank] < status):
                 status = 0  # no other rank has worse news than this one
             self.status, self.cause = int(status), cause.decode(errors="replace")

@@ -134,7 +134,7 @@ def read_overrides(overrides: Sequence[str], schema: type) -> dict[str, Any]:
         if not equals:
             raise UsageError(f"{override} is not a setting; write key=value, such as train.steps=100")
         options = typing.get_args(kind := type_of(key, kinds)) or (kind,)
-        is_list = list[str] in options and text.startswith("[") and text.endswith("]")
+        is_list = list[str] in (kind, *options) and text.startswith("[") and text.endswith("]")
         if str in options and text != "null" and not is_list:
             values[key] = text
             continue
@@ -179,7 +179,7 @@ def build[T](schema: type[T], values: Mapping[str, Any]) -> T:
             )
         if isinstance(value, int | float) and str in (typing.get_args(kind) or (kind,)):
             raise UsageError(f"{key} takes text, but YAML reads its value as {value!r}; put it in quotes")
-        if kind in (list[int], list[float]) and not isinstance(value, list):
+        if kind in (list[int], list[float], list[str]) and not isinstance(value, list):
             value = [value]
         try:
             with warnings.catch_warnings(action="ignore"):  # about conversions such as 1 to 1.0, which are wanted

@@ -143,3 +143,8 @@ def test_only_a_target_for_stdlib_is_dropped():
         "fineweb data.source=mine",
     ]
     assert [load(line.split()).train.target_loss for line in lines] == [None, None, 2.0, 3.28]
+
+
+@pytest.mark.parametrize(("text", "roles"), [("[ngram,head]", ["ngram", "head"]), ("ngram", ["ngram"]), ("[]", [])])
+def test_a_list_of_words_is_typed_with_or_without_brackets(text, roles):
+    assert load([f"optim.average.skip={text}"]).optim.average.skip == roles

@@ -13,8 +13,8 @@ step      tokens a second and MFU of baselines/track3, in bf16 and in FP8
 fineweb   a short run of that recipe, on all GPUs
 idle      the share of a gpu_track step in which the card is idle
 nccl      two ranks on one card, against one rank
-peer      the GPU track's baseline, whose loss is the target
-entry     five seeds of gpu_track, against that target
+peer      tune baselines/track3 on the GPU track, and run the seeds that set the target
+entry     the same for gpu_track, against that target
 fp8       the loss of the peer's seeds in FP8
 graphs    baselines/track3 and gpu_track as CUDA graphs
 start     seconds to the first step after an edit, and with nothing compiled
@@ -36,7 +36,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [PART ...] [key=value ...] [options]"
     parser.add_argument("word", nargs="*", metavar="PART", help="parts, and settings")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: logs/check-gpu, or logs/check-gpu-rehearsal")
-    parser.add_argument("--seeds", type=at_least(2), default=2, metavar="N", help="for the baseline (default: 2)")
+    parser.add_argument("--seeds", type=at_least(2), default=2, metavar="N", help="for the GPU track (default: 2)")
     parser.add_argument("--minutes", type=float, default=math.inf, metavar="N", help="stop by then (default: no limit)")
     parser.add_argument("--rehearse", action="store_true", help="run the parts on the CPU, with tiny models")
 

@@ -38,7 +38,7 @@ def test_a_rehearsal_takes_every_part_and_repeats_no_run(tmp_path, monkeypatch):
         return Python(arguments, environment, log)
 
     monkeypatch.setattr(processes, "spawn", spawn)
-    monkeypatch.setattr(parts, "RECORD_SEEDS", 2)
+    monkeypatch.setattr(parts, "SCALES", {parts.PEER: (0.01, 1.0), parts.ENTRY: (1.0,)})
     check("--rehearse", "--out", tmp_path)
     found, runs = figures(tmp_path), {name: settings for (name, _), settings in launched.items()}
     assert [row["part"] for row in found.values() if "part" in row] == list(ESTIMATES)
@@ -57,8 +57,9 @@ def test_a_rehearsal_takes_every_part_and_repeats_no_run(tmp_path, monkeypatch):
     assert ("two_ranks-seed0", "1") in launched and runs["two_ranks-seed0"]["model.ngrams"] == 3
     assert found["two ranks"]["largest_loss_difference"] < 0.01
 
-    names = "baselines_track3_gpu-seed2", "baselines_track3_gpu_model.fp8_true-seed2"
-    assert [(runs[name]["train.steps"], runs[name]["model.fp8"]) for name in names] == [(5, False), (5, True)]  # a pass
+    names = "baselines_track3_x0.01-seed0", "baselines_track3-seed2", "baselines_track3_FP8-seed2"
+    track = [tuple(runs[name][k] for k in ("data.val_offset", "train.steps", "optim.hidden.muon.lr")) for name in names]
+    assert track == [(64, 5, 0.00025), (0, 5, 0.025), (0, 5, 0.025)]  # one pass, tuned on other tokens
     peer, entry = found["peer"], found["entry"]
     assert peer["target"] == math.ceil(50 * sum(peer["val_losses"])) / 100
     assert runs["gpu_track-seed1"]["train.target_loss"] == peer["target"]

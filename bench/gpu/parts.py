@@ -5,11 +5,10 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from gpt_speedrun.configs.schema import Config
 from gpt_speedrun.harness.analysis.runner import Entry
 from gpt_speedrun.harness.analysis.runs import Run
 from gpt_speedrun.harness.analysis.stats import p_under_target
@@ -19,10 +18,11 @@ from gpt_speedrun.scripts._checkout import ROOT
 
 from .caches import discarding_autotuning, empty_compiler_caches, throwaway_trials
 from .processes import PATIENCE, Job, run_together
-from .trainer import BASELINE, ENTRY, FINEWEB, PEER, Trainer
+from .trainer import ENTRY, FINEWEB, PEER, Trainer
 
 PUBLISHED_TOKENS_PER_SECOND = 423_000  # of the peer's own script, for each of eight H100s
-RECORD_SEEDS = 5
+# Multiples of each recipe's learning rates. The peer's were tuned for a batch eight times as large.
+SCALES = {PEER: (0.25, 0.5, 1.0), ENTRY: (0.5, 1.0, 2.0)}
 FP8, GRAPHS, SOAP = "model.fp8=true", "train.graphs=true", "optim.hidden.use=soap"
 SHORT_PATIENCE = 120  # for what may well hang, and has little left to compile
 # `fineweb` with sparse tables, small enough for a socket, in passes that have one shape on one rank and on two.
@@ -41,7 +41,8 @@ class Parts:
     trainer: Trainer
     report: Callable[..., None]  # takes a name, and figures as keywords
     gpus: int  # 0 in a rehearsal
-    seeds: int  # of the GPU track's baseline
+    seeds: int
+    scales: dict[str, float] = field(default_factory=dict)  # the best of each recipe that has been tuned
 
     def compile(self) -> None:
         with discarding_autotuning(), ExitStack() as stack:
@@ -78,17 +79,17 @@ class Parts:
             raise UsageError(f"the losses of one rank and of two differ by {gap:.4f}, which is over {RANKS_TOLERANCE}")
 
     def peer(self) -> None:
-        runs = self._baseline()
+        runs = self._record(PEER, PEER)
         self.report("peer", **_outcome(runs), target=_target(runs))
 
     def entry(self) -> None:
-        peer = self._baseline()
-        runs = self._record(ENTRY, self.trainer.config(ENTRY, f"train.target_loss={_target(peer)}"), RECORD_SEEDS)
+        peer = self._record(PEER, PEER)
+        runs = self._record(ENTRY, ENTRY, f"train.target_loss={_target(peer)}")
         p = p_under_target([run.loss for run in runs], _target(peer))
         self.report("entry", **_outcome(runs), p_under_target=p, share_of_peer_time=_seconds(runs) / _seconds(peer))
 
     def fp8(self) -> None:
-        peer, runs = self._baseline(), self._baseline(FP8)
+        peer, runs = self._record(PEER, PEER), self._record(f"{PEER} FP8", PEER, FP8)
         gaps = [ours.loss - theirs.loss for ours, theirs in zip(runs, peer, strict=True)]
         self.report("peer FP8", **_outcome(runs), loss_over_bf16=fmean(gaps), by_seed=gaps)
 
@@ -164,12 +165,23 @@ class Parts:
         run_together([job], self.trainer.deadline)
         self.report(name, output=str(job.log), last_lines=job.output().splitlines()[-1 if name == "tests" else -20 :])
 
-    def _baseline(self, *changes: str) -> list[Run]:
-        return self._record(" ".join([BASELINE, *changes]), self.trainer.one_pass(BASELINE, *changes), self.seeds)
+    def _tune(self, recipe: str) -> float:
+        """The best scale, on the validation tokens after those that are scored, and on a seed that no record uses."""
+        if recipe not in self.scales:
+            losses = {}
+            for scale in SCALES[recipe]:
+                config = self.trainer.track(recipe, scale)
+                config.data.val_offset += config.data.val_tokens or 0
+                run = self.trainer.train(f"{recipe} x{scale}", config)
+                losses[scale] = run.loss
+                self.report(f"tune {recipe}", lr_scale=scale, val_loss=None if run.diverged else run.loss)
+            self.scales[recipe] = min(losses, key=losses.__getitem__)
+        return self.scales[recipe]
 
-    def _record(self, name: str, config: Config, seeds: int) -> list[Run]:
-        """Runs on fresh seeds. Tuning has seed 0."""
-        runs = [self.trainer.train(name, config, seed) for seed in range(1, seeds + 1)]
+    def _record(self, name: str, recipe: str, *changes: str) -> list[Run]:
+        """The tuned recipe on fresh seeds."""
+        config = self.trainer.track(recipe, self._tune(recipe), *changes)
+        runs = [self.trainer.train(name, config, seed) for seed in range(1, self.seeds + 1)]
         _refuse_diverged(runs)
         return runs
 

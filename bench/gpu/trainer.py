@@ -18,12 +18,13 @@ from gpt_speedrun.harness.analysis.runner import Entry, Runner, file_name, has_e
 from gpt_speedrun.harness.analysis.runs import Run
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import replacing
+from gpt_speedrun.optim.config import ROLES
 from gpt_speedrun.scripts._racing import Launcher
 
 from .processes import PATIENCE, Job, rank_environments, run_together
 
-PEER, BASELINE, ENTRY, FINEWEB = "baselines/track3", "baselines/track3_gpu", "gpu_track", "fineweb"
-SHORT_STEPS = {PEER: 12, FINEWEB: 30, ENTRY: 200}
+PEER, ENTRY, FINEWEB = "baselines/track3", "gpu_track", "fineweb"
+SHORT_STEPS = {PEER: 20, FINEWEB: 30, ENTRY: 200}
 # The pass that an 80 GB card takes by itself. It is fixed so that a model of fewer layers has the same shapes.
 COMMON = ("train.micro_tokens=65536", "train.val_every=0", "train.target_loss=null", "wandb.mode=disabled")
 FIRST_STEP = "step:0/"  # the trainer prints this just before the clock starts
@@ -45,10 +46,15 @@ class Trainer:
         """A recipe at full size, for just long enough to be timed."""
         return self.config(recipe, "data.val_tokens=131072", f"train.steps={SHORT_STEPS[recipe]}", *changes)
 
-    def one_pass(self, recipe: str, *changes: str) -> Config:
-        config = self.config(recipe, *changes)
-        rows = open_corpus(config.data, config.train.seq_len, 0, print).rows_per_pass
-        config.train.steps = max(1, rows * config.train.seq_len // config.train.batch_tokens)
+    def track(self, recipe: str, scale: float, *changes: str) -> Config:
+        """A recipe by the GPU track's rules, with its learning rates times `scale`."""
+        batch = ["data.shuffle=true", "train.batch_tokens=65536"] if recipe == PEER else []
+        config = self.config(recipe, "data.val_tokens=1048576", *batch, *changes)
+        if recipe == PEER:  # one pass
+            rows = open_corpus(config.data, config.train.seq_len, 0, print).rows_per_pass
+            config.train.steps = max(1, rows * config.train.seq_len // config.train.batch_tokens)
+        for section in (getattr(config.optim, role) for role in ROLES):
+            getattr(section, section.use).lr *= scale
         return config
 
     def entry(self, name: str, config: Config, ranks: int = 1) -> Entry:

@@ -202,7 +202,9 @@ SWITCHES = {
 
 
 def test_every_switch_is_tried():
-    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, "kernels", "fp8_head", "fp8", "attention"}
+    fast_paths = "kernels", "fp8_head", "fp8", "attention"
+    in_track3_46 = "uniform_init", "mlp_taper", "gain_split", "score_padding"  # which has tests of its own
+    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, *fast_paths, *in_track3_46}
 
 
 @pytest.mark.parametrize("switch", SWITCHES)

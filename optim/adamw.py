@@ -48,5 +48,6 @@ def _step(
     group: Group, params: Tensors, grads: Tensors, first: Tensors, second: Tensors, steps: Tensors, lr: Tensor
 ) -> None:
     settings = {"beta1": group["betas"][0], "beta2": group["betas"][1], "eps": group["eps"]}
-    settings |= {"lr": lr, "weight_decay": group["weight_decay"], "amsgrad": False, "maximize": False}
+    settings |= {"weight_decay": group["weight_decay"], "amsgrad": False, "maximize": False}
+    settings["lr"] = 0.0 if lr.is_meta else lr  # for `plan`: torch 2.11 has no fused step for a rate on that device
     adamw(params, grads, first, second, [], steps, fused=True, **settings)

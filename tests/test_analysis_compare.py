@@ -213,6 +213,7 @@ def test_names_stay_text_and_the_plot_shows_the_winner(tmp_path, ask):
     assert 2.9 < low < 3.05 < high < 3.4 and (tmp_path / "new" / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="imports are lazy from Python 3.15 on")
 def test_compare_does_not_import_torch(tmp_path):
     done = running.run(
         sys.executable, "-X", "importtime", "-m", "gpt_speedrun.scripts", "compare", write_group(tmp_path)

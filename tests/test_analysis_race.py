@@ -188,6 +188,7 @@ def test_a_winner_that_was_luck_is_not_confirmed(ask):
 
 
 def test_optuna_finds_the_best_value_and_retraces_its_steps(ask):
+    pytest.importorskip("optuna")
     words = [*SMALL, "optim.hidden.use=muon", f"{LR}=0.001:2:log", "model.head_dim=4:8", "--seeds=0", "--json"]
     words += ["--trials=24", "--by=seconds"]
     with pytest.raises(KeyboardInterrupt):
@@ -279,6 +280,7 @@ def test_no_sweep_overwrites_the_result_of_another(ask):
 
 
 def test_any_optimizers_arguments_and_groups_can_be_varied(ask):
+    pytest.importorskip("optuna")
     groups = '[],[{match: "blocks.[01].*", lr_scale: 0.5}, {match: "a],b", weight_decay: 0}]'
     words, trainer = [*SMALL, "optim.hidden.use=torch.optim.AdamW", "--json"], Trainer()
     ask(trainer, "race", *words, f"optim.groups={groups}", "optim.hidden.args.betas=[0.8,0.9],[0.9,0.99]", "--seeds=1")

@@ -129,6 +129,7 @@ for name in "hf:owner/lines", "hf:owner/lines:validation", "hf:owner/table", "hf
 
 
 def test_datasets_are_streamed(tmp_path):
+    pytest.importorskip("datasets")
     for name in "lines", "table":
         (tmp_path / "owner" / name).mkdir(parents=True)
     (tmp_path / "owner/lines/train.jsonl").write_text(json.dumps({"text": "two\nlines"}))

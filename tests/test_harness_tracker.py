@@ -6,6 +6,7 @@ import signal
 import socket
 from functools import partial
 
+import pytest
 from forking import Run
 from running import ROOT, TINY, wandb_records
 from test_train_resume import signal_at
@@ -18,6 +19,7 @@ def on_a_named_host(then, train_gpt, rank):
 
 
 def test_a_resumed_run_keeps_its_steps_and_names_no_host_user_or_path(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "book.txt").write_text(" ".join(map(str, range(3000))))
     arguments = [*TINY, f"data.source=[{tmp_path / 'book.txt'}]", "wandb.mode=offline"]

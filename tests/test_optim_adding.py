@@ -162,6 +162,7 @@ def test_the_manuals_optimizer_trains_from_the_working_folder(tmp_path, monkeypa
         re.search(r"cat > \S*lion.py <<'EOF'\n(.*?)^EOF", manual, re.DOTALL | re.MULTILINE)[1]
     )
     monkeypatch.chdir(tmp_path)
+    no_tables = "model.ngrams=0", "model.value_embeddings=0", "train.steps=60"  # or they do the learning
     for name, lr in ("lion", 0.002), ("frozen", 0):
-        assert train(name, *TINY, "optim.hidden.use=lion.Lion", f"optim.hidden.args.lr={lr}") == 0
+        assert train(name, *TINY, *no_tables, "optim.hidden.use=lion.Lion", f"optim.hidden.args.lr={lr}") == 0
     assert curve("lion")[-1] < curve("frozen")[-1] - 0.01

@@ -171,6 +171,7 @@ def test_a_run_writes_nothing_into_its_own_text(tmp_path):
 
 
 def test_on_a_terminal_with_no_login_there_is_a_bar_and_an_offline_wandb_run(tmp_path):
+    pytest.importorskip("wandb")
     environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB")}
     environment |= ENVIRONMENT | {"HOME": str(tmp_path), "MY_SECRET": "hunter2hunter2", "TQDM_MININTERVAL": "0"}
     ours, theirs = pty.openpty()

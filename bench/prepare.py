@@ -11,8 +11,10 @@ import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -72,21 +74,24 @@ def _time_prepare(text: Path) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
+# These two are not nested, because on Python 3.15 `datasets` can only pickle a function that it can import.
+def _read(folder: str) -> Iterator[dict[str, str]]:
+    for path in sorted(Path(folder).iterdir()):
+        yield {"text": path.read_text(encoding="utf-8")}
+
+
+def _tokenize(example: dict[str, str], encoding: Any) -> dict[str, object]:
+    ids = [*encoding.encode_ordinary(example["text"]), encoding.eot_token]
+    return {"ids": ids, "length": len(ids)}
+
+
 def _time_nanogpt(folder: Path) -> tuple[float, float]:
     start = time.perf_counter()
     import datasets
 
-    def read() -> Iterator[dict[str, str]]:
-        for path in sorted((folder / "many").iterdir()):
-            yield {"text": path.read_text(encoding="utf-8")}
-
-    def tokenize(example: dict[str, str]) -> dict[str, object]:
-        ids = [*encoding.encode_ordinary(example["text"]), encoding.eot_token]
-        return {"ids": ids, "length": len(ids)}
-
     datasets.disable_progress_bars()
-    encoding = Tokenizer().encoding
-    documents = datasets.Dataset.from_generator(read, cache_dir=str(folder / "arrow"))
+    tokenize = partial(_tokenize, encoding=Tokenizer().encoding)
+    documents = datasets.Dataset.from_generator(partial(_read, str(folder / "many")), cache_dir=str(folder / "arrow"))
     loaded = time.perf_counter()
     encoded = documents.map(tokenize, remove_columns=["text"], num_proc=usable_cores(), new_fingerprint="encoded")
     with (folder / "train.bin").open("wb") as file:

@@ -23,6 +23,7 @@ class KVCache:
 
     keys: Tensor | None = None
     values: Tensor | None = None
+    pointer_keys: Tensor | None = None  # in the last layer's: the copy pointer's, [rows, time, size]
 
     def __len__(self) -> int:
         return 0 if self.keys is None else self.keys.size(2)

@@ -33,7 +33,7 @@ class ModelConfig:
     key_offset: bool = False
     # Cut each row into stretches of this many tokens, and keep attention inside each; 0 is off.
     attention_span: int = 0
-    # Keep attention and recall inside each document.
+    # Keep attention, recall and the pointer inside each document.
     document_mask: bool = False
     # The MLP's nonlinearity: ReLU² or GELU.
     activation: Literal["relu2", "gelu"] = "relu2"
@@ -66,6 +66,12 @@ class ModelConfig:
     recall: int = 0
     # Show the model the sum of the row's tokens so far.
     topic: bool = False
+    # Channels of a learned head that copies the next token from earlier in the document, such as 128; 0 is off.
+    pointer: int = 0
+    # How many tokens back it looks in training. Its time and memory grow with this.
+    pointer_window: int = 2048
+    # The same in validation, `eval` and `sample`.
+    pointer_val_window: int = 8192
     # Hold the head's first input at a constant, and start that column as a bias of log token frequencies.
     unigram_bias: bool = False
     # Logits z become c·z/√(z² + c²) for this c; 0 is off.
@@ -106,8 +112,17 @@ class ModelConfig:
         return tables + self.layers * self.width * (4 * self.attention_width + 2 * int(self.mlp_ratio * self.width))
 
     def check(self) -> None:
-        optional = ("value_embeddings", "ngrams", "recall", "attention_span")
-        for key in ("layers", "width", "head_dim", "mlp_ratio", "ngram_rows", *optional):
+        optional = ("value_embeddings", "ngrams", "recall", "attention_span", "pointer")
+        for key in (
+            "layers",
+            "width",
+            "head_dim",
+            "mlp_ratio",
+            "ngram_rows",
+            "pointer_window",
+            "pointer_val_window",
+            *optional,
+        ):
             value, least = getattr(self, key), 0 if key in optional else 1
             if value < least:
                 raise ModelError(

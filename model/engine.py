@@ -34,6 +34,8 @@ def accelerate(
         return
     compiled = partial(torch.compile, dynamic=False)
     model.chunk_loss = compiled(chunk_loss)
+    if model.pointer:
+        model.pointer.forward = compiled(model.pointer.forward)  # type: ignore[method-assign]
     for name in ("stem", "finish") if blocks else ("trunk",):
         setattr(model, name, compiled(getattr(model, name)))
     if blocks:
@@ -55,11 +57,13 @@ def flops_per_token(model: "GPT", window: int = 0, candidates: int = 0) -> float
     keys = 0 if config.document_mask else window * (1 - (window - 1) / (2 * span))
     hidden = sum(p.numel() for p, role in model.roles().values() if role == "hidden")
     head = config.width * (candidates or model.vocab_size)
-    return 6 * (hidden + head + 2 * config.layers * config.attention_width * keys)
+    pointer = model.pointer.flops_per_token(model.context, config.pointer_window) if model.pointer else 0
+    return pointer + 6 * (hidden + head + 2 * config.layers * config.attention_width * keys)
 
 
 def bytes_per_token(model: "GPT") -> int:
     """A generous estimate of the activations that one token keeps for the backward pass."""
     config = model.config
     tables = 2 + config.ngrams + config.value_embeddings + len(model.hints)
-    return config.width * (config.layers * (14 + 3 * config.mlp_ratio) * model.dtype.itemsize + 8 * tables + 32)
+    stream = config.width * (config.layers * (14 + 3 * config.mlp_ratio) * model.dtype.itemsize + 8 * tables + 32)
+    return stream + (model.pointer.bytes_per_token(model.context, config.pointer_window) if model.pointer else 0)

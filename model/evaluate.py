@@ -47,7 +47,9 @@ def ending_losses(model: GPT, prompt: Sequence[int], endings: Sequence[Sequence[
     rows = [torch.tensor([*prompt, *ending][-model.context - 1 :]) for ending in endings]
     ids = pad_sequence(rows, batch_first=True).to(model.head.weight.device)
     features, losses = model.features(ids[:, :-1], window), []
-    for x, targets, row, ending in zip(features, ids[:, 1:], rows, endings, strict=True):
-        span = slice(max(0, len(row) - 1 - len(ending)), len(row) - 1)
-        losses.append(model.loss(x[None, span], targets[None, span], None).item() / (span.stop - span.start))
+    copies = model.copies(features, ids[:, :-1], ids[:, 1:])
+    for i, (row, ending) in enumerate(zip(rows, endings, strict=True)):
+        at = slice(i, i + 1), slice(max(0, len(row) - 1 - len(ending)), len(row) - 1)
+        total = model.loss(features[at], ids[:, 1:][at], None, None if copies is None else copies[at])
+        losses.append(total.item() / features[at].size(1))
     return losses

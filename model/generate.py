@@ -18,8 +18,7 @@ def generate(
     while True:
         if len(ids) > model.context:  # positions are absolute, so start again from the newer half
             ids, caches = ids[len(ids) // 2 :], [KVCache() for _ in model.blocks]
-        last = model.features(torch.tensor([ids], device=device), window, caches)[0, -1]
-        logits = model.unembed(last).double().cpu()
+        logits = model.logits(torch.tensor([ids], device=device), window, caches, last=1)[0, 0].double().cpu()
         best, tokens = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
         probabilities = ((best - best[0]) / (temperature or 1)).softmax(0)
         ids.append(int(tokens[torch.multinomial(probabilities, 1, generator=random)]))

@@ -19,6 +19,7 @@ from .kernels.cross_entropy import softcap
 from .kernels.rotary import rotary_angles
 from .layers import GPT2_STD, Block, Linear, Norm, normal, scalars
 from .loss import chunk_loss, head_loss
+from .pointer import Pointer
 from .sampler import Candidates
 
 VOCAB_MULTIPLE = 64  # tables and the head are padded to this, for aligned matrix products
@@ -57,6 +58,7 @@ class GPT(Model):
         self.head = Linear(
             rows, width, bias=config.bias, std=0 if config.zero_init and not config.tie_head else GPT2_STD
         )
+        self.pointer = Pointer(width, config.pointer) if config.pointer else None
         self.register_buffer("angles", rotary_angles(context, config.head_size), persistent=False)
         self.kernels, self.chunk_loss = Kernels(), chunk_loss
 
@@ -64,16 +66,20 @@ class GPT(Model):
         self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None, segments: int = 0
     ) -> Tensor:
         """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
-        return self.loss(self.hidden_states(ids, window, None, segments, self.kernels), targets, candidates)
+        x = self.hidden_states(ids, window, None, segments, self.kernels)
+        return self.loss(x, targets, candidates, self.copies(x, ids, targets, self.config.pointer_window))
+
+    def documents(self, ids: Tensor) -> Tensor:
+        """The number of each token's document. End-of-text is the last id, and opens one."""
+        opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
+        return opens.cumsum(1, dtype=torch.int32)
 
     def hidden_states(
         self, ids: Tensor, window: int, caches: list[KVCache] | None, segments: int, kernels: Kernels
     ) -> Tensor:
         """What the head reads, [rows, time, width], for the positions of `ids` that `caches` do not hold yet."""
         start = len(caches[0]) if caches else 0
-        # End-of-text is the last id, and opens a document.
-        opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
-        documents, angles = opens.cumsum(1, dtype=torch.int32), self.angles[:, start : ids.size(1)]
+        documents, angles = self.documents(ids), self.angles[:, start : ids.size(1)]
         mask = self.mask(documents, window, start, segments or self.segments(ids))
         embedded = self.embed(ids, documents, start)
         # Our layers cast their own weights. Autocast does it for PyTorch's, and for a bare matrix.
@@ -121,10 +127,16 @@ class GPT(Model):
             x = x + self.ngram_mix * ngrams
         return self.hints.add_to_output(self.norm(x), hints)
 
-    def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
+    def copies(self, x: Tensor, ids: Tensor, targets: Tensor, window: int = 0) -> Tensor | None:
+        """What `loss` needs from the pointer, if there is one."""
+        window = window or self.config.pointer_val_window
+        return self.pointer(x, ids, targets, self.documents(ids), window) if self.pointer else None
+
+    def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None, copies: Tensor | None = None) -> Tensor:
         x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
         columns = len(weight) if self.config.score_padding and candidates is None else self.vocab_size
-        return head_loss(x, weight, bias, targets.flatten(), columns, cap, self.kernels, candidates, self.chunk_loss)
+        targets, copies = targets.flatten(), None if copies is None else copies.flatten(0, 1)
+        return head_loss(x, weight, bias, targets, columns, cap, self.kernels, candidates, self.chunk_loss, copies)
 
     def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None, segments: int = 0) -> Tensor:
         """The hidden states for all but training: with no dropout, and never in FP8."""
@@ -135,11 +147,16 @@ class GPT(Model):
         """Their summed cross-entropy over the whole vocabulary, with no gradient."""
         x = self.features(ids, window, None, segments).detach()  # as in training, whose compiled graph then serves
         with torch.no_grad():
-            return self.loss(x, targets, None)
+            return self.loss(x, targets, None, self.copies(x, ids, targets))
 
-    def logits(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None) -> Tensor:
-        """[rows, time, vocabulary], for sampling and inspection. Training never forms these."""
-        return self.unembed(self.features(ids, window, caches))
+    def logits(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None, last: int = 0) -> Tensor:
+        """[rows, time, vocabulary], or only the `last` positions. For sampling and inspection, never for training."""
+        x, config = self.features(ids, window, caches), self.config
+        logits, cache = self.unembed(x[:, -last:]), caches[-1] if caches else None
+        if self.pointer is None:
+            return logits
+        seen = ids, self.documents(ids), config.pointer_val_window
+        return self.pointer.distribution(logits, config.softcap, x, *seen, cache)
 
     def unembed(self, x: Tensor) -> Tensor:
         return softcap(self.head(x)[..., : self.vocab_size].float(), self.config.softcap)[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from .kernels.choice import Kernels
 from .kernels.cross_entropy import softcap
 from .kernels.fp8 import ALIGNMENT, Projection, projection
+from .pointer import mixed_loss
 from .sampler import Candidates
 
 # Logits in a chunk: enough to stay in a CPU's last cache, or to fill a GPU.
@@ -35,23 +36,31 @@ def chunk_loss(
     project: Projection,
     sum_exp: Callable[..., tuple[Tensor, Tensor, Tensor]],
     differentiate: bool,
+    copies: Tensor | None = None,  # [..., tokens, 3], from a `Pointer`
 ) -> tuple[Tensor, ...]:
-    """The summed loss; then, if asked, its gradients in x, in the negatives and in the targets' rows of `weight`."""
+    """The summed loss; if asked, also its gradients in x, the negatives, the targets' rows of `weight` and `copies`."""
     scored, targets = targets >= 0, targets.clamp_min(0)
     # A target need not be among the negatives, so its logit is a product of its own.
     x32, target_rows = x.to(weight.dtype), F.embedding(targets, weight)
-    target_logits, target_derivatives = softcap((x32 * target_rows).sum(-1), cap)
-    target_logits = target_logits + offsets[targets]
+    capped, target_derivatives = softcap((x32 * target_rows).sum(-1), cap)
+    target_logits = capped + offsets[targets]
 
     shift, total, derivatives = sum_exp(project(x), negative_offsets, skip, cap)
     log_partition = torch.logaddexp(shift + total.log(), target_logits)
     losses = log_partition - target_logits
+    scale = (shift - log_partition).exp()  # turns the derivatives into ∂loss/∂logits
+    target_grad, copy_grads = torch.expm1(-losses), []  # ∂loss/∂(the target's logit)
+    if copies is not None:
+        log_sum = torch.logaddexp(shift + total.log(), capped)  # the target counts once, whatever its chance
+        losses, share, sum_grad, copy_grad = mixed_loss(losses, capped, log_sum, copies, cap)
+        scale = share * scale + sum_grad * (shift - log_sum).exp()
+        target_grad = share * target_grad + sum_grad * (capped - log_sum).exp()
+        copy_grads = [copy_grad * scored[..., None]]
     if not differentiate:
         return ((losses * scored).sum(),)
-    scale = ((shift - log_partition).exp() * scored)[..., None]  # turns the derivatives into ∂loss/∂logits
-    target_grad = (torch.expm1(-losses) * target_derivatives * scored)[..., None]  # ∂loss/∂(the target's logit)
+    scale, target_grad = (scale * scored)[..., None], (target_grad * target_derivatives * scored)[..., None]
     x_grad = ((derivatives @ negatives) * scale + target_rows * target_grad).to(x.dtype)
-    return (losses * scored).sum(), x_grad, derivatives.mT @ (x32 * scale).to(x.dtype), x32 * target_grad
+    return (losses * scored).sum(), x_grad, derivatives.mT @ (x32 * scale).to(x.dtype), x32 * target_grad, *copy_grads
 
 
 class HeadLoss(torch.autograd.Function):
@@ -62,6 +71,7 @@ class HeadLoss(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
+        copies: Tensor | None,
         targets: Tensor,
         offsets: Tensor,
         ids: Tensor | None,  # [groups, columns]: each group's negatives, if not the whole vocabulary
@@ -79,14 +89,15 @@ class HeadLoss(torch.autograd.Function):
         project = (kernels.projection if differentiate else projection)(negatives)  # validation is never in FP8
         shared = negatives, negative_offsets, weight, offsets, cap, project, kernels.sum_exp, differentiate
 
-        loss, x_grads = weight.new_zeros(()), []
+        loss, x_grads, copy_grads = weight.new_zeros(()), [], []
         weight_grad = torch.zeros_like(weight) if differentiate else None
         rows = chunk_rows(negative_offsets.numel(), x.device)
-        for chunk in zip(x.split(rows, -2), targets.split(rows, -1), skip.split(rows, -1), strict=True):
-            part, *grads = each_chunk(*chunk, *shared)
+        for i, chunk in enumerate(zip(x.split(rows, -2), targets.split(rows, -1), skip.split(rows, -1), strict=True)):
+            part, *grads = each_chunk(*chunk, *shared, None if copies is None else copies.split(rows, -2)[i])
             loss += part
             if weight_grad is not None:
                 x_grads.append(grads[0])
+                copy_grads += grads[3:]
                 if ids is None:
                     weight_grad += grads[1]
                 else:
@@ -94,13 +105,14 @@ class HeadLoss(torch.autograd.Function):
                 weight_grad.index_add_(0, chunk[1].clamp_min(0).flatten(), grads[2].flatten(0, -2))
             del grads  # before the next chunk is made
         if differentiate:
-            ctx.save_for_backward(torch.cat(x_grads, -2), weight_grad)
+            ctx.save_for_backward(
+                torch.cat(x_grads, -2), weight_grad, torch.cat(copy_grads, -2) if copy_grads else None
+            )
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * grad, weight_grad * grad, *[None] * 7
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), *[None] * 7
 
 
 def head_loss(
@@ -113,6 +125,7 @@ def head_loss(
     kernels: Kernels,
     candidates: Candidates | None = None,
     each_chunk: Callable[..., tuple[Tensor, ...]] = chunk_loss,  # or a compiled copy
+    copies: Tensor | None = None,  # [tokens, 3]: what a `Pointer` returns, to score its mixture with the head
 ) -> Tensor:
     """Cross-entropy summed over the targets. Rows of `weight` past `vocab_size` are padding and take no part.
 
@@ -125,7 +138,12 @@ def head_loss(
     ids, offsets = None, weight.new_zeros(vocab_size)
     if candidates is not None:
         ids, offsets = candidates.ids, -candidates.log_probability
-        x, targets = (t.unflatten(0, (-1, len(ids))).transpose(0, 1).contiguous() for t in (x, targets))
+        x, targets = in_groups(x, len(ids)), in_groups(targets, len(ids))
+        copies = None if copies is None else in_groups(copies, len(ids))
     offsets = F.pad(offsets, (0, len(weight) - vocab_size), value=-torch.inf)
-    differentiate = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return HeadLoss.apply(x, weight, targets, offsets, ids, cap, kernels, each_chunk, differentiate)
+    differentiate = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, copies))
+    return HeadLoss.apply(x, weight, copies, targets, offsets, ids, cap, kernels, each_chunk, differentiate)
+
+
+def in_groups(values: Tensor, groups: int) -> Tensor:
+    return values.unflatten(0, (-1, groups)).transpose(0, 1).contiguous()

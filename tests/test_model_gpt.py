@@ -204,7 +204,8 @@ SWITCHES = {
 def test_every_switch_is_tried():
     fast_paths = "kernels", "fp8_head", "fp8", "attention"
     in_track3_46 = "uniform_init", "mlp_taper", "gain_split", "score_padding"  # which has tests of its own
-    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, *fast_paths, *in_track3_46}
+    pointer = "pointer", "pointer_window", "pointer_val_window"  # likewise
+    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, *fast_paths, *in_track3_46, *pointer}
 
 
 @pytest.mark.parametrize("switch", SWITCHES)

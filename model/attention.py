@@ -72,7 +72,12 @@ def block_mask(documents: Tensor, window: Tensor) -> Mask:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, span: int = 0, backend: SDPBackend | None = None
 ) -> Tensor:
-    """Attention over [rows, heads, time, head_dim] tensors. With no mask, each `span` tokens attend on their own."""
+    """Attention over [rows, heads, time, head_dim] tensors. With no mask, each `span` tokens attend on their own.
+
+    Keys and values may have fewer heads, each of which serves a run of the queries' heads.
+    """
+    if (group := q.size(1) // k.size(1)) > 1:  # repeated, so that every route takes them
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     if mask is None and 0 < span < q.size(2):
         rows, heads, time, size = q.shape
         q, k, v = (F.pad(t, (0, 0, 0, -time % span)).reshape(rows, -1, span, size) for t in (q, k, v))

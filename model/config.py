@@ -21,10 +21,16 @@ class ModelConfig:
     head_dim: int = 64
     # Channels of all heads together, as a multiple of the width, rounded down to whole heads.
     attention_ratio: float = 1.0
-    # Hidden channels of the MLP, as a multiple of the width.
-    mlp_ratio: int = 2
+    # Heads of keys and values, each shared by a group of query heads; 0 gives each query head its own.
+    kv_heads: int = 0
+    # Hidden channels of the MLP, as a multiple of the width, rounded to the nearest channel.
+    mlp_ratio: float = 2.0
     # Rotate half of each head's channels by position, or add a learned table of positions to the input.
     positions: Literal["rotary", "learned"] = "rotary"
+    # Rotate all of a head's channels, as Llama does, with this base for the wavelengths (such as 10000); 0 is off.
+    rope_theta: float = 0.0
+    # Rows of the learned table of positions, where that should be more than train.seq_len.
+    position_rows: int = 0
     # RMS-normalise each head's queries and keys.
     qk_norm: bool = True
     # Multiplies the attention scores. null is 1/√head_dim.
@@ -35,12 +41,16 @@ class ModelConfig:
     attention_span: int = 0
     # Keep attention, recall and the pointer inside each document.
     document_mask: bool = False
-    # The MLP's nonlinearity: ReLU² or GELU.
-    activation: Literal["relu2", "gelu"] = "relu2"
-    # RMS norm with no parameters, RMS norm with a learned gain, or layer norm with a learned gain.
-    norm: Literal["rms", "rms_gain", "layer"] = "rms"
+    # The MLP's nonlinearity: ReLU², GELU, GPT-2's approximation of GELU, or SwiGLU, which has a third matrix.
+    activation: Literal["relu2", "gelu", "gelu_tanh", "swiglu"] = "relu2"
+    # RMS norm with no parameters or with a learned gain, or layer norm with a gain or with a gain and a bias.
+    norm: Literal["rms", "rms_gain", "layer", "layer_bias"] = "rms"
+    # Added to the variance in those norms. null is 1e-6 for RMS norm and 1e-5 for layer norm.
+    norm_eps: float | None = None
     # Give every linear layer a bias.
     bias: bool = False
+    # false leaves the head out of those, as GPT-2 does.
+    head_bias: bool = True
     # Start the head and each block's output projections at zero, with unit-size normalised embeddings.
     # false is GPT-2's initialisation: a deviation of 0.02 throughout, and embeddings used as they are.
     zero_init: bool = True
@@ -105,31 +115,46 @@ class ModelConfig:
     def attention_width(self) -> int:
         return self.heads * self.head_size
 
+    @property
+    def grouped(self) -> bool:
+        return 0 < self.kv_heads < self.heads
+
+    @property
+    def kv_width(self) -> int:
+        return (self.kv_heads or self.heads) * self.head_size
+
+    @property
+    def mlp_width(self) -> int:
+        return max(1, round(self.mlp_ratio * self.width))
+
+    @property
+    def epsilon(self) -> float:
+        return self.norm_eps or (1e-5 if self.norm.startswith("layer") else 1e-6)
+
     def least_parameters(self, vocab_size: int) -> int:
         """A lower bound that takes no time or memory to find."""
-        tables = vocab_size * (self.width + self.value_embeddings * self.attention_width)
+        tables = vocab_size * (self.width + self.value_embeddings * self.kv_width)
         tables += (self.ngrams - 1) * self.ngram_rows * self.width
-        return tables + self.layers * self.width * (4 * self.attention_width + 2 * int(self.mlp_ratio * self.width))
+        tables += self.position_rows * self.width if self.positions == "learned" else 0
+        return tables + self.layers * self.width * 2 * (self.attention_width + self.kv_width + self.mlp_width)
 
     def check(self) -> None:
-        optional = ("value_embeddings", "ngrams", "recall", "attention_span", "pointer")
-        for key in (
-            "layers",
-            "width",
-            "head_dim",
-            "mlp_ratio",
-            "ngram_rows",
-            "pointer_window",
-            "pointer_val_window",
-            *optional,
-        ):
+        optional = ["value_embeddings", "ngrams", "recall", "attention_span", "pointer"]
+        optional += ["kv_heads", "position_rows", "rope_theta"]
+        for key in ("layers", "width", "head_dim", "ngram_rows", "pointer_window", "pointer_val_window", *optional):
             value, least = getattr(self, key), 0 if key in optional else 1
             if value < least:
                 raise ModelError(
                     f"model.{key} is {value}; it must be at least {least}, such as {getattr(type(self), key)}"
                 )
-        if self.attention_ratio <= 0:
-            raise ModelError(f"model.attention_ratio is {self.attention_ratio}; it must be positive, such as 1")
+        examples = {"attention_ratio": 1, "mlp_ratio": 2, "attention_scale": 0.12, "norm_eps": 1e-5}
+        for key, example in examples.items():
+            if (number := getattr(self, key)) is not None and not number > 0:
+                raise ModelError(f"model.{key} is {number}; it must be positive, such as {example}")
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise ModelError(f"model.kv_heads={self.kv_heads} does not divide the {self.heads} heads; 1 would work")
+        if self.rope_theta and self.key_offset:
+            raise ModelError("model.key_offset needs channels that do not turn; model.rope_theta=0 would work")
         key, size = ("width", self.width) if self.width < self.head_dim else ("head_dim", self.head_dim)
         if self.positions == "rotary" and size % 4:
             raise ModelError(
@@ -146,5 +171,3 @@ class ModelConfig:
             raise ModelError("model.gain_split needs norms that have gains; model.norm=rms_gain would work")
         if not 0 <= self.softcap <= MAX_SOFTCAP:
             raise ModelError(f"model.softcap is {self.softcap}; it must be from 0 (off) to {MAX_SOFTCAP}, such as 15")
-        if self.attention_scale is not None and not self.attention_scale > 0:
-            raise ModelError(f"model.attention_scale is {self.attention_scale}; it must be positive, such as 0.12")

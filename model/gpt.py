@@ -43,10 +43,9 @@ class GPT(Model):
         self.config, self.vocab_size, self.context, self.dtype = config, vocab_size, context, dtype
         rows, width, std = vocab_size + -vocab_size % VOCAB_MULTIPLE, config.width, 1 if config.zero_init else GPT2_STD
         self.token = None if config.tie_head else normal(rows, width, std=std)
-        self.position = normal(context, width, std=std) if config.positions == "learned" else None
-        self.values = nn.ParameterList(
-            normal(rows, config.attention_width, std=0.1) for _ in range(config.value_embeddings)
-        )
+        positions = max(context, config.position_rows)
+        self.position = normal(positions, width, std=std) if config.positions == "learned" else None
+        self.values = nn.ParameterList(normal(rows, config.kv_width, std=0.1) for _ in range(config.value_embeddings))
         self.ngrams = nn.ParameterList(normal(config.ngram_rows, width, std=0) for _ in range(config.ngrams - 1))
         self.hints = Hints(config)
         self.input_norm = Norm(config) if config.zero_init else nn.Identity()
@@ -55,11 +54,10 @@ class GPT(Model):
         self.skip_mix = scalars([1.0] * (config.layers // 2)) if config.skips and config.layers > 1 else None
         self.ngram_mix = scalars(0.1) if config.ngrams > 1 else None
         self.norm = Norm(config)
-        self.head = Linear(
-            rows, width, bias=config.bias, std=0 if config.zero_init and not config.tie_head else GPT2_STD
-        )
+        head_std = 0 if config.zero_init and not config.tie_head else GPT2_STD
+        self.head = Linear(rows, width, bias=config.bias and config.head_bias, std=head_std)
         self.pointer = Pointer(width, config.pointer) if config.pointer else None
-        self.register_buffer("angles", rotary_angles(context, config.head_size), persistent=False)
+        self.register_buffer("angles", rotary_angles(context, config.head_size, config.rope_theta), persistent=False)
         self.kernels, self.chunk_loss = Kernels(), chunk_loss
 
     def forward(

@@ -1,6 +1,7 @@
 """A transformer block and its parts. Each module's `__init__` gives its parameters their first values."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,18 @@ from .kernels.choice import Kernels
 from .kernels.rotary import rms, rotate
 
 GPT2_STD = 0.02
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, signal = x.chunk(2, dim=-1)
+    return F.silu(gate) * signal
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "swiglu": swiglu,
+}
 
 
 def normal(*shape: int, std: float) -> nn.Parameter:
@@ -34,12 +47,17 @@ def init_stds(config: ModelConfig) -> tuple[float, float]:
 class Norm(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.layer_norm = config.norm == "layer"
+        self.layer_norm, self.epsilon = config.norm.startswith("layer"), config.epsilon
         self.gain = None if config.norm == "rms" else nn.Parameter(torch.ones(config.width))
+        self.bias = nn.Parameter(torch.zeros(config.width)) if config.norm == "layer_bias" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.layer_norm(x, x.shape[-1:]).to(x.dtype) if self.layer_norm else rms(x)
-        return x if self.gain is None else x * self.gain.to(x.dtype)
+        gain = None if self.gain is None else self.gain.to(x.dtype)
+        if self.bias is not None:
+            return F.layer_norm(x, x.shape[-1:], gain, self.bias.to(x.dtype), self.epsilon).to(x.dtype)
+        normalise = F.layer_norm if self.layer_norm else F.rms_norm
+        x = normalise(x, x.shape[-1:], eps=self.epsilon).to(x.dtype)  # CUDA's autocast gives fp32
+        return x if gain is None else x * gain
 
 
 class Linear(nn.Module):
@@ -63,25 +81,33 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, (in_std, out_std) = config, init_stds(config)
-        self.qkv = Linear(
-            3, config.attention_width, config.width, bias=config.bias, std=in_std, uniform=config.uniform_init
-        )
+        reading = partial(Linear, bias=config.bias, std=in_std, uniform=config.uniform_init)
+        if config.grouped:
+            self.q, self.kv = reading(config.attention_width, config.width), reading(2, config.kv_width, config.width)
+        else:
+            self.qkv = reading(3, config.attention_width, config.width)
         self.out = Linear(config.width, config.attention_width, bias=config.bias, std=out_std)
         self.value_mix = scalars(0.5) if config.value_embeddings else None
+
+    def project(self, x: Tensor, angles: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [rows, time, its heads, head_dim], normalised and turned."""
+        config = self.config
+        if config.grouped:
+            q = self.q(x, kernels.linear).unflatten(-1, (config.heads, -1))
+            k, v = self.kv(x, kernels.linear).unflatten(-1, (2, config.kv_heads, -1)).unbind(2)
+        else:
+            qkv = self.qkv(x, kernels.linear).unflatten(-1, (3, config.heads, -1))
+            if config.positions == "rotary" and config.qk_norm:
+                return kernels.norm_rotate(qkv, angles)
+            q, k, v = qkv.unbind(2)
+        if config.qk_norm:
+            q, k = rms(q), rms(k)
+        return (rotate(q, angles), rotate(k, angles), v) if config.positions == "rotary" else (q, k, v)
 
     def forward(
         self, x: Tensor, values: Tensor, angles: Tensor, mask: Mask, cache: KVCache | None, kernels: Kernels
     ) -> Tensor:
-        config = self.config
-        qkv = self.qkv(x, kernels.linear).unflatten(-1, (3, config.heads, -1))
-        if config.positions == "rotary" and config.qk_norm:
-            q, k, v = kernels.norm_rotate(qkv, angles)
-        else:
-            q, k, v = qkv.unbind(2)
-            if config.positions == "rotary":
-                q, k = rotate(q, angles), rotate(k, angles)
-            elif config.qk_norm:
-                q, k = rms(q), rms(k)
+        config, (q, k, v) = self.config, self.project(x, angles, kernels)
         if self.value_mix is not None:
             v = v + self.value_mix * values.view_as(v)
         q, k, v = (t.to(values.dtype).transpose(1, 2) for t in (q, k, v))  # [rows, heads, time, head_dim]
@@ -98,13 +124,14 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, hidden, (in_std, out_std) = config, config.mlp_ratio * config.width, init_stds(config)
-        self.up = Linear(hidden, config.width, bias=config.bias, std=in_std, uniform=config.uniform_init)
+        self.config, hidden, (in_std, out_std) = config, config.mlp_width, init_stds(config)
+        outputs = (2, hidden) if config.activation == "swiglu" else (hidden,)  # the gate, then what it lets through
+        self.up = Linear(*outputs, config.width, bias=config.bias, std=in_std, uniform=config.uniform_init)
         self.down = Linear(config.width, hidden, bias=config.bias, std=out_std)
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        if self.config.activation == "gelu":
-            return self.down(F.gelu(self.up(x, kernels.linear)), kernels.linear)
+        if self.config.activation != "relu2":
+            return self.down(ACTIVATIONS[self.config.activation](self.up(x, kernels.linear)), kernels.linear)
         # down(relu(up(x))²) as one operation. For another MLP, replace this line: nothing else calls the fused kernel.
         return kernels.mlp(x, *self.up.cast(x.dtype), *self.down.cast(x.dtype))
 

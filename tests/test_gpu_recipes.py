@@ -133,7 +133,7 @@ def test_a_small_fineweb_trains_alike_on_one_rank_and_on_eight(tmp_path):
     assert summary(tmp_path / "8")["val_loss"] < math.log(257) - 0.1
 
 
-@pytest.mark.parametrize("recipe", ["baselines/track3", "baselines/nanogpt"])
+@pytest.mark.parametrize("recipe", ["baselines/track3", "baselines/nanogpt", "baselines/llama_cpu"])
 def test_a_small_baseline_learns(recipe, tmp_path):
     Run(tmp_path / "run", recipe, *TINY).ends_with(0)
     losses = curve(tmp_path / "run", "val_loss")

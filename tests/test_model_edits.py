@@ -28,7 +28,7 @@ class GatedMLP(layers.MLP):
     def __init__(self, config):
         super().__init__(config)
         width = config.width
-        self.gate, self.norm = nn.Linear(width, config.mlp_ratio * width), nn.LayerNorm(width)
+        self.gate, self.norm = nn.Linear(width, config.mlp_width), nn.LayerNorm(width)
         self.gain, self.matrix = nn.Parameter(torch.ones(1, 1, width)), nn.Parameter(torch.randn(width, width) / width)
         self.position, self.dropout = nn.Embedding(64, width), nn.Dropout(0.2)
         self.register_buffer("signs", torch.randn(width).sign())

@@ -43,6 +43,7 @@ EVERYTHING = ModelConfig(
 GPT2 = replace(
     EVERYTHING, positions="learned", qk_norm=False, activation="gelu", norm="layer", zero_init=False, tie_head=True
 )
+LLAMA = replace(EVERYTHING, kv_heads=1, mlp_ratio=2.67, activation="swiglu", rope_theta=1e4, key_offset=False)
 ATTENTION_ALONE = replace(EVERYTHING, ngrams=0, recall=0, topic=False, key_offset=False, attention_span=0)
 
 
@@ -66,7 +67,7 @@ def use_flex(model, monkeypatch):
     model.kernels = replace(model.kernels, attention=Route("flex"))
 
 
-@pytest.mark.parametrize("config", [EVERYTHING, GPT2], ids=["speedrun", "gpt2"])
+@pytest.mark.parametrize("config", [EVERYTHING, GPT2, LLAMA], ids=["speedrun", "gpt2", "llama"])
 @pytest.mark.parametrize(
     ("path", "documents", "window"),
     [("products", False, 0), ("products", True, 9), ("sdpa", False, 0), ("sdpa", True, 9), ("flex", True, 9)],
@@ -162,7 +163,7 @@ def test_a_row_of_broken_blocks_gets_a_dense_mask():
     assert torch.equal(block_mask(documents, reach), dense_mask(documents, reach))
 
 
-@pytest.mark.parametrize("config", [EVERYTHING, GPT2, replace(EVERYTHING, document_mask=False)])
+@pytest.mark.parametrize("config", [EVERYTHING, GPT2, LLAMA, replace(EVERYTHING, document_mask=False)])
 @pytest.mark.parametrize("window", [0, 9])
 @torch.no_grad()
 def test_cached_logits_equal_a_full_pass(config, window):
@@ -176,7 +177,10 @@ SWITCHES = {
     "layers": 2,
     "width": 16,
     "head_dim": 8,
-    "mlp_ratio": 3,
+    "kv_heads": 1,
+    "mlp_ratio": 2.5,
+    "norm_eps": 0.1,
+    "head_bias": False,
     "positions": "learned",
     "qk_norm": False,
     "attention_scale": 0.12,
@@ -205,7 +209,8 @@ def test_every_switch_is_tried():
     fast_paths = "kernels", "fp8_head", "fp8", "attention"
     in_track3_46 = "uniform_init", "mlp_taper", "gain_split", "score_padding"  # which has tests of its own
     pointer = "pointer", "pointer_window", "pointer_val_window"  # likewise
-    assert {field.name for field in fields(ModelConfig)} == {*SWITCHES, *fast_paths, *in_track3_46, *pointer}
+    published = "rope_theta", "position_rows"  # which are checked against `transformers`
+    assert {f.name for f in fields(ModelConfig)} == {*SWITCHES, *fast_paths, *in_track3_46, *pointer, *published}
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
@@ -233,7 +238,7 @@ def test_initial_weights_depend_on_the_seed_alone(config):
     assert not all(map(torch.equal, used.parameters(), other.parameters()))
 
 
-@pytest.mark.parametrize("config", [EVERYTHING, GPT2])
+@pytest.mark.parametrize("config", [EVERYTHING, GPT2, LLAMA, replace(GPT2, norm="layer_bias")])
 def test_nothing_promotes_bf16_activations(config):
     assert build(config, dtype=torch.bfloat16).features(text(), 9).dtype == torch.bfloat16
 
@@ -275,6 +280,9 @@ def test_flops_match_a_count_of_the_products():
         ({"attention_ratio": 0.0}, "such as 1"),
         ({"width": 12, "head_dim": 6}, "model.head_dim=8 would work"),
         ({"value_embeddings": 4}, "3 would work"),
+        ({"kv_heads": 2}, "does not divide the 3 heads"),
+        ({"mlp_ratio": 0.0}, "such as 2"),
+        ({"rope_theta": 1e4}, "model.rope_theta=0 would work"),
         ({"softcap": 99.0}, "such as 15"),
         ({"attention_scale": 0.0}, "such as 0.12"),
     ],

@@ -45,7 +45,7 @@ class Cases:
 
     def shapes(self) -> list[object]:
         """All that the runs depend on. The depth, say, is not among it."""
-        read = "width", "heads", "head_size", "mlp_ratio", "bias", "softcap", "attention_span", "document_mask"
+        read = "width", "heads", "head_size", "mlp_width", "bias", "softcap", "attention_span", "document_mask"
         sizes = self.columns, self.batch(), self.window, self.dtype, self.compiled
         return [*sizes, *(getattr(self.config, key) for key in read)]
 
@@ -97,13 +97,13 @@ class Cases:
         return self.forward_backward(lambda qkv: list(function(qkv, angles)), qkv)
 
     def relu2_mlp(self, function: Callable) -> Run:
-        width, hidden = self.config.width, self.config.width * self.config.mlp_ratio
+        width, hidden = self.config.width, self.config.mlp_width
         inputs = self.normal(*self.batch(), width), *self.layer(hidden, width), *self.layer(width, hidden)
         return self.forward_backward(lambda *inputs: [function(*inputs)], *inputs)
 
     def linear(self, function: Callable) -> Run:
         width = self.config.width
-        inputs = self.normal(*self.batch(), width), *self.layer(width * self.config.mlp_ratio, width)
+        inputs = self.normal(*self.batch(), width), *self.layer(self.config.mlp_width, width)
         return self.forward_backward(lambda *inputs: [function(*inputs)], *inputs)
 
     def attention(self, route: Route) -> Run:

@@ -105,8 +105,9 @@ def choose_kernels(cases: Cases, choose: Choose) -> Kernels:
 
     attention = choose_attention(cases, choose)
     fp8_trial("fp8_head", "projection", config.fp8_head)
-    fp8_trial("fp8_blocks", "linear", config.fp8 and config.attention_width % fp8.ALIGNMENT == 0)
+    aligned = all(side % fp8.ALIGNMENT == 0 for side in (config.attention_width, config.kv_width, config.mlp_width))
+    fp8_trial("fp8_blocks", "linear", config.fp8 and aligned)
     kernel("loss", "sum_exp", True)
-    kernel("norm_rotate", "norm_rotate", config.qk_norm and config.positions == "rotary")
+    kernel("norm_rotate", "norm_rotate", config.qk_norm and config.positions == "rotary" and not config.grouped)
     kernel("mlp", "relu2_mlp", config.activation == "relu2" and "linear" not in chosen)
     return Kernels(**chosen, attention=attention)

@@ -11,9 +11,12 @@ def rms(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=RMS_EPSILON).to(x.dtype)  # CUDA's autocast gives fp32
 
 
-def rotary_angles(context: int, head_dim: int) -> Tensor:
-    """[2, context, head_dim / 2]: cosines and sines. Half of the channel pairs do not turn."""
-    frequencies = F.pad(1024 ** -torch.linspace(0, 1, head_dim // 4), (0, head_dim // 4))
+def rotary_angles(context: int, head_dim: int, theta: float = 0) -> Tensor:
+    """[2, context, head_dim / 2]: cosines and sines. Without a `theta`, half of the channel pairs do not turn."""
+    if theta:  # Llama's, which turn the other way
+        frequencies = -1 / theta ** (torch.arange(0, head_dim, 2) / head_dim)
+    else:
+        frequencies = F.pad(1024 ** -torch.linspace(0, 1, head_dim // 4), (0, head_dim // 4))
     angles = torch.outer(torch.arange(context), frequencies)
     return torch.stack([angles.cos(), angles.sin()])
 

@@ -86,6 +86,7 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
         with ranks.device:
             network = config.model.plain() if config.train.plain else config.model
             model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype)
+        model.end_of_text = corpus.end_of_text
         plain = probe.plain_view(model)
         router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype)
         model.use_sparse_gradients(router.sparse)
@@ -284,6 +285,7 @@ def train(config: Config, ranks: Ranks) -> int:
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
         record = Record(folder, config, parts.source, about, done) if folder else NoRecord()
+        ranks.on_first(lambda: parts.corpus.keep_tokenizer(path))
         machine = f"{ranks.size} × {about['hardware']['device']}, {about['precision']}"
         record.note([f"{machine}, into {path}", router.table()])
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt_speedrun.configs.fitting import fitted
+from gpt_speedrun.data import resumed_tokenizer, settled
 from gpt_speedrun.data.config import DataConfig, DataError
 from gpt_speedrun.harness.config import RunConfig, TrainConfig, WandbConfig
 from gpt_speedrun.harness.config_files import build, find_config, read_config, read_layers, read_overrides
@@ -49,8 +50,8 @@ def resumed(folder: Path, run_dir: str | None) -> dict[str, Any]:
         raise UsageError(f"{folder} resumes only in place; to repeat it from the start, name {folder / CONFIG}")
     values = read_config(folder / CONFIG, RECIPES)
     with original_code_advice(folder, "train"):
-        build(Config, values)
-    return values
+        data = build(Config, values).data
+    return values | {"data.tokenizer": resumed_tokenizer(data, folder)}
 
 
 def load(arguments: Sequence[str], fit: bool = True) -> Config:
@@ -76,9 +77,10 @@ def load(arguments: Sequence[str], fit: bool = True) -> Config:
     given |= changes
     config = build(Config, values | given)
     config.check()
-    config = replace(config, data=config.data.absolute())
+    config = replace(config, data=settled(config.data.absolute(), insisted=changes))
     own = build(Config, values).data.absolute() if recipe else config.data
-    other = [key for key in ("source", "val_source", "vocab_size") if getattr(config.data, key) != getattr(own, key)]
+    keys = ("source", "val_source", "vocab_size", "tokenizer")
+    other = [key for key in keys if getattr(config.data, key) != getattr(own, key)]
     if other and "train.target_loss" not in given:
         config.train.target_loss = None
     if fit and recipe == DEFAULT_RECIPE and "source" in other and "train.steps" not in given:

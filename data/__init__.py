@@ -1,7 +1,8 @@
 """Text in, rows of tokens out: the tokenizer, text sources, shard files and the batch loader."""
 
+from .choice import as_saved, open_tokenizer, resumed_tokenizer, run_tokenizer, settled
 from .config import DataConfig, DataError
-from .corpus import Corpus, open_corpus, run_tokenizer
+from .corpus import Corpus, open_corpus
 from .prepare import prepare
 from .sources import read_tokens, would_read
 from .tokenizer import Tokenizer
@@ -11,9 +12,13 @@ __all__ = [
     "DataConfig",
     "DataError",
     "Tokenizer",
+    "as_saved",
     "open_corpus",
+    "open_tokenizer",
     "prepare",
     "read_tokens",
+    "resumed_tokenizer",
     "run_tokenizer",
+    "settled",
     "would_read",
 ]

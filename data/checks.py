@@ -9,7 +9,8 @@ import numpy as np
 
 from .cache import remembered, stamp
 from .config import DataError
-from .shards import MANIFEST, Shard, open_shard, read_manifest, read_spans, split_of
+from .shards import MANIFEST, TOKEN, Shard, open_shard, read_manifest, read_spans, split_of
+from .tokenizer import Tokenizer
 
 SAMPLES, SAMPLE_TOKENS = 256, 1 << 15
 ZERO_RUN = 64  # tokens. The id 0 is "!", and what a broken copy is filled with
@@ -17,11 +18,11 @@ ZERO_RUN = 64  # tokens. The id 0 is "!", and what a broken copy is filled with
 _OTHER_FORMATS = (b"\x93NUMPY", b"PK\3\4", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
 
 
-def check_shards(shards: list[Shard], vocab_size: int) -> str:
+def check_shards(shards: list[Shard], tokenizer: Tokenizer) -> str:
     """Check shards against their manifest's digests, or else by samples. Returns the training digests known."""
     digest, proven = "", set[Path]()
     for folder in dict.fromkeys(shard.path.parent for shard in shards):
-        names, digests = check_folder(folder, vocab_size)
+        names, digests = check_folder(folder, tokenizer)
         proven |= {folder / name for name in names if split_of(Path(name)) in digests}
         digest += digests.get("train", "")
     unproven = [shard for shard in shards if shard.path not in proven]
@@ -33,9 +34,9 @@ def check_shards(shards: list[Shard], vocab_size: int) -> str:
     return digest
 
 
-def check_folder(folder: Path, vocab_size: int) -> tuple[list[str], dict[str, str]]:
+def check_folder(folder: Path, tokenizer: Tokenizer) -> tuple[list[str], dict[str, str]]:
     """`read_manifest`, with the shards held to their digests. Unchanged files are read only once."""
-    names, digests = read_manifest(folder, vocab_size)
+    names, digests = read_manifest(folder, tokenizer)
     for split, digest in digests.items():
         shards = [open_shard(folder / name) for name in names if split_of(Path(name)) == split]
         if _digest(shards) != digest[:24]:
@@ -62,7 +63,7 @@ def check_zeros(shard: Shard, ids: np.ndarray) -> None:
 def _check_format(shard: Shard) -> None:
     """nanoGPT's files have no header, so any file would pass for one."""
     ids = shard.read(0, SAMPLE_TOKENS)
-    if len(ids) < ZERO_RUN:
+    if len(ids) < ZERO_RUN or shard.dtype != TOKEN:
         return
     if not ids[1::2].any() and ids.any():
         fault = "its ids are wider than 16 bits"

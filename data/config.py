@@ -6,8 +6,10 @@ from pathlib import Path
 
 GPT2_VOCAB_SIZE = 50257
 BYTES_VOCAB_SIZE = 257
+MAX_VOCAB_SIZE = 1 << 24
 DEFAULT_VAL_TOKENS = 131072
 STDLIB, FINEWEB, HUB_PREFIX = "stdlib", "fineweb10B", "hf:"
+GPT2, TRAIN, TOKENIZER_FILE = "gpt2", "train", "tokenizer.json"
 # Raise DATA_FORMAT whenever the same text would give other shards. A run keeps the format that it began with.
 # Format 2 held out whole documents, however large, and did not look for passages.
 DATA_FORMAT, DOCUMENTS_FORMAT = 3, 2
@@ -24,6 +26,7 @@ class DataConfig:
     # Validation text or shards. Without it, about a tenth of `source` is held out.
     val_source: str | list[str] | None = None
     # 50257 is GPT-2. A smaller N keeps GPT-2's first N-1 tokens and ends documents with N-1; 257 is raw bytes.
+    # Any other tokenizer sets this to its own size.
     vocab_size: int = GPT2_VOCAB_SIZE
     # How many targets validation scores. null takes all there are from `val_offset` on, up to 131072.
     val_tokens: int | None = None
@@ -35,13 +38,18 @@ class DataConfig:
     text_column: str = "text"
     # The encoding of all the text files, by its Python name, such as cp1252 or utf-16.
     encoding: str = "utf-8"
+    # `gpt2`, hf:owner/name or a tokenizer.json. Shards that `prepare` made with another bring theirs along.
+    tokenizer: str = GPT2
 
     def check(self) -> None:
         if not all(as_list(self.source) or [""]):
             raise DataError(f"data.source is empty; give a file, a folder, a glob or {STDLIB}")
         if not all(as_list(self.val_source)):
             raise DataError("data.val_source is empty; give a file, a folder, a glob or null")
-        check_vocab_size(self.vocab_size)
+        if not self.tokenizer:
+            raise DataError(f"data.tokenizer is empty; give {GPT2}, hf:owner/name or a {TOKENIZER_FILE}")
+        if self.tokenizer in (GPT2, TRAIN):
+            check_vocab_size(self.vocab_size, MAX_VOCAB_SIZE)  # shards may be of a larger tokenizer
         if self.val_tokens is not None and self.val_tokens < 1:
             raise DataError(f"data.val_tokens is {self.val_tokens}; use a positive number, such as 131072, or null")
         if self.val_offset < 0:
@@ -54,12 +62,16 @@ class DataConfig:
     def absolute(self) -> "DataConfig":
         """A copy whose local paths are absolute, so that it names the same data from any folder."""
         val_source = None if self.val_source is None else _absolute(self.val_source)
-        return replace(self, source=_absolute(self.source), val_source=val_source)
+        tokenizer = self.tokenizer if self.tokenizer == GPT2 else str(_absolute(self.tokenizer))
+        return replace(self, source=_absolute(self.source), val_source=val_source, tokenizer=tokenizer)
 
 
-def check_vocab_size(vocab_size: int) -> None:
-    if not BYTES_VOCAB_SIZE <= vocab_size <= GPT2_VOCAB_SIZE:
-        raise DataError(f"data.vocab_size is {vocab_size}; use {BYTES_VOCAB_SIZE} (bytes) to {GPT2_VOCAB_SIZE} (GPT-2)")
+def check_vocab_size(vocab_size: int, most: int = GPT2_VOCAB_SIZE) -> None:
+    if not BYTES_VOCAB_SIZE <= vocab_size <= most:
+        raise DataError(
+            f"data.vocab_size is {vocab_size}; use {BYTES_VOCAB_SIZE} (bytes) to {GPT2_VOCAB_SIZE} (GPT-2), "
+            "or another data.tokenizer"
+        )
 
 
 def as_list(source: str | list[str] | None) -> list[str]:

@@ -10,18 +10,17 @@ from typing import Any
 
 from .cache import Say, cache_folder, json_digest, locked, remembered, stamp
 from .checks import check_folder, check_shards
-from .config import DATA_FORMAT, DOCUMENTS_FORMAT, FINEWEB, STDLIB, DataConfig, DataError, as_list, is_local
+from .choice import foreign, open_tokenizer, settled
+from .config import DATA_FORMAT, DOCUMENTS_FORMAT, FINEWEB, GPT2, STDLIB, DataConfig, DataError, as_list
 from .fineweb import fineweb_shards
 from .holdout import MAX_HELD_OUT
 from .loader import Corpus
 from .prepare import STREAM_WINDOW, write_folder
 from .readers import suffixes
-from .shards import MANIFEST, Shard, holds_shards, open_shard, shard_paths, split_of
-from .sources import Text, expand, find_splits, find_text, refuse_text_among_shards
+from .shards import open_shard, shard_paths
+from .sources import Text, find_splits, find_text, given_shards
 from .stdlib import stdlib_files
 from .tokenizer import Tokenizer
-
-TRIED_TOKENS = 8192  # of a shard, to tell which tokenizer made it
 
 
 def open_corpus(
@@ -32,16 +31,18 @@ def open_corpus(
     A run that has begun gives its `summary`, so that its text is split as it was then.
     """
     config.check()
+    config = settled(config)
+    tokenizer = open_tokenizer(config)
     data_format = summary.get("data_format", DOCUMENTS_FORMAT) if summary else DATA_FORMAT
     val, train = (
-        fineweb_shards(split, config.vocab_size, seq_len, train_tokens, say)
+        fineweb_shards(split, config, seq_len, train_tokens, say)
         if as_list(source) == [FINEWEB]
-        else _given_shards(source, split, config, alone=not summary)
+        else given_shards(source, split, config, alone=not summary)
         for split, source in (("val", config.val_source or config.source), ("train", config.source))
     )
     if train is None or val is None:
-        if foreign := _foreign(train or val or [], config):
-            raise DataError(f"{foreign} is not in GPT-2's ids, as the other split's text would be; give both as shards")
+        if path := foreign(train or val or [], config):
+            raise DataError(f"{path} is not in GPT-2's ids, as the other split's text would be; set data.tokenizer")
         texts: tuple[Text, Text | None]
         if train is not None:
             texts = Text([], "train", config), find_text(config.val_source, "val", config, say)
@@ -57,71 +58,28 @@ def open_corpus(
     train = [shard for shard in train if shard.path.resolve() not in scored]
     if not train:
         raise DataError("every training shard is a validation shard too; set data.val_source to other shards")
-    check_shards(val, config.vocab_size)
-    corpus = Corpus(train, val, config, seq_len, check_shards(train, config.vocab_size), data_format)
+    check_shards(val, tokenizer)
+    corpus = Corpus(train, val, config, tokenizer, seq_len, check_shards(train, tokenizer), data_format)
     if train_tokens > (one_pass := corpus.rows_per_pass * seq_len):
         passes = f"{train_tokens / one_pass:,.2f} passes over its {one_pass:,} training tokens"
         say(f"this run makes {passes}; the validation loss may rise after the first")
     return corpus
 
 
-def run_tokenizer(config: DataConfig, summary: Mapping[str, Any]) -> Tokenizer:
-    """The tokenizer of a run's data. If that is not known to be GPT-2's, one that refuses to be used."""
-    try:
-        shards = _given_shards(config.source, "train", config) or []
-    except DataError:  # they have moved, so the run's own record must do
-        doubt = "" if summary.get("tokenizer", "gpt2") else f"{config.source} is not there to show its tokenizer"
-    else:
-        doubt = f"{foreign} was not made by GPT-2's" if (foreign := _foreign(shards, config)) else ""
-    advice = "only `eval` of the loss works without one, so for more, train on the text itself"
-    return Tokenizer(config.vocab_size, doubt and f"this needs the run's tokenizer, and {doubt}; {advice}")
-
-
-def _foreign(shards: list[Shard], config: DataConfig) -> Path | None:
-    """A shard of another tokenizer, if a trial of the first in each folder without a manifest finds one."""
-    tokenizer, firsts = Tokenizer(config.vocab_size), {s.path.parent: s for s in reversed(shards) if s.tokens}
-    for folder, shard in firsts.items():
-        known = (folder / MANIFEST).exists() or folder == cache_folder() / FINEWEB
-        if not known and not tokenizer.made(shard.read(0, TRIED_TOKENS).tolist()):
-            return shard.path
-    return None
-
-
-def _given_shards(source: str | list[str], split: str, config: DataConfig, alone: bool = False) -> list[Shard] | None:
-    """The shards that `source` names, or None if it is text. With `alone`, their folders may hold no text."""
-    names = as_list(source)
-    paths = [path for name in names if is_local(name) for path in expand(name)]
-    folders = [path for path in paths if path.is_dir() and holds_shards(path)]
-    files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
-    if not folders and not files:
-        return None
-    if len(folders) + len(files) < len(paths) or not all(map(is_local, names)):
-        if not folders and not any(map(split_of, files)):
-            return None  # stray binary files among the matches of a glob
-        raise DataError(f"{', '.join(names)} mixes shards and text; give one or the other")
-    for folder in folders if alone else []:
-        refuse_text_among_shards(folder, config)
-    if split == "train" or not config.val_source:  # here a file's name says which split it is
-        files = [path for path in files if (split_of(path) or "train") == split]
-    found = dict.fromkeys([*(path for folder in folders for path in shard_paths(folder, split)), *files])
-    if not found:
-        key = "data.source" if split == "train" else "data.val_source"
-        raise DataError(f"{', '.join(names)} has no {split} shards (*_{split}_*.bin or {split}.bin); set {key} to some")
-    return [open_shard(path) for path in found]
-
-
 def _prepared(train: Text, val: Text | None, train_tokens: int, data_format: int, say: Say) -> Path:
     """The cache's folder of shards for this text, which is written first if it is not there."""
-    config = train.config
+    config, tokenizer = train.config, open_tokenizer(train.config)
     texts = [train] if val is None else [train, val]
     stream_limit = None
     if any(text.streams for text in texts):
         # A power of two, so that runs of about the same length share their shards.
         stream_limit = max(STREAM_WINDOW, 1 << (train_tokens + 2 * MAX_HELD_OUT).bit_length())
     settings = [data_format, config.vocab_size, config.text_column, config.encoding, stream_limit]
+    if config.tokenizer != GPT2:
+        settings.append(tokenizer.fingerprint)
     folder = cache_folder() / "text" / _content_key(texts, settings)
     with locked(folder, say):
-        if folder.exists() and not _is_whole(folder, config.vocab_size):
+        if folder.exists() and not _is_whole(folder, tokenizer):
             shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():
             say(f"preparing the text into {folder}")
@@ -133,11 +91,11 @@ def _prepared(train: Text, val: Text | None, train_tokens: int, data_format: int
     return folder
 
 
-def _is_whole(folder: Path, vocab_size: int) -> bool:
+def _is_whole(folder: Path, tokenizer: Tokenizer) -> bool:
     try:
         for path in shard_paths(folder, "val"):
             open_shard(path)
-        return all(check_folder(folder, vocab_size))
+        return all(check_folder(folder, tokenizer))
     except DataError:
         return False
 

@@ -9,15 +9,17 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from .cache import Say, cache_folder, locked
-from .config import FINEWEB, GPT2_VOCAB_SIZE, DataError
+from .config import FINEWEB, GPT2, GPT2_VOCAB_SIZE, DataConfig, DataError
 from .shards import Shard, open_shard
 
 REPO = "kjj0/fineweb10B-gpt2"
 TRAIN_SHARDS = 103
 
 
-def fineweb_shards(split: str, vocab_size: int, seq_len: int, train_tokens: int, say: Say) -> list[Shard]:
-    if vocab_size != GPT2_VOCAB_SIZE:
+def fineweb_shards(split: str, config: DataConfig, seq_len: int, train_tokens: int, say: Say) -> list[Shard]:
+    if config.tokenizer != GPT2:
+        raise DataError(f"{FINEWEB} is in GPT-2's ids; for another tokenizer, name the text: hf:HuggingFaceFW/fineweb")
+    if (vocab_size := config.vocab_size) != GPT2_VOCAB_SIZE:
         raise DataError(f"{FINEWEB} has all of GPT-2's ids; set data.vocab_size={GPT2_VOCAB_SIZE}, not {vocab_size}")
     if split == "val":
         return [_fetch("fineweb_val_000000.bin", say)]

@@ -2,14 +2,16 @@
 
 import hashlib
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .checks import SAMPLE_TOKENS, ZERO_RUN, check_zeros, samples
-from .config import BYTES_VOCAB_SIZE, DEFAULT_VAL_TOKENS, GPT2_VOCAB_SIZE, DataConfig, DataError
+from .config import BYTES_VOCAB_SIZE, DEFAULT_VAL_TOKENS, GPT2, GPT2_VOCAB_SIZE, DataConfig, DataError
 from .passages import Passages
 from .shards import Shard
+from .tokenizer import Tokenizer
 
 BLOCK_ROWS = 4096  # rows are located this many at a time, which spreads numpy's cost per call
 FEISTEL_ROUNDS = 6
@@ -22,10 +24,17 @@ class Corpus:
     """A run's training and validation tokens."""
 
     def __init__(
-        self, train: list[Shard], val: list[Shard], config: DataConfig, seq_len: int, digest: str, data_format: int
+        self,
+        train: list[Shard],
+        val: list[Shard],
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        seq_len: int,
+        digest: str,
+        data_format: int,
     ) -> None:
         self.seq_len, self._digest, self._format = seq_len, digest, data_format
-        self.end_of_text = config.vocab_size - 1
+        self.tokenizer, self.end_of_text = tokenizer, tokenizer.end_of_text
         self._shards, self._config = train, config
         # A row's last token is the next row's first, so every token of a shard but its first is a target once.
         self._first_row = np.cumsum([0, *(max(shard.tokens - 1, 0) // seq_len for shard in train)])
@@ -39,7 +48,7 @@ class Corpus:
         self.val_tokens = len(self._val) - 1
         self.val_fingerprint = hashlib.sha256(self._val.data).hexdigest()[:16]
         self.train_fingerprint = _sample_fingerprint(train, config.vocab_size, digest)
-        if not digest:
+        if not digest and config.tokenizer == GPT2:
             _check_end_of_text(train[0], config.vocab_size)
         self._mapped = lru_cache(MAX_MAPPED)(lambda index: train[index].map())
         self._located = lru_cache(4)(self._locate)
@@ -54,7 +63,7 @@ class Corpus:
         rows = np.empty((count, width), np.int64)
         if count:
             np.concatenate([self._mapped(shard)[start : start + width] for shard, start in places], out=rows.ravel())
-            if rows.max() > self.end_of_text:
+            if rows.max() >= self._config.vocab_size:
                 shard, _ = places[rows.argmax() // width]
                 self._shards[shard].check_ids(rows, self._config.vocab_size)
             if not self._digest and width >= ZERO_RUN and not (filled := rows.any(axis=1)).all():
@@ -68,8 +77,9 @@ class Corpus:
         """What a run's summary records. `val_overlap` is the share of scored tokens in passages that training holds."""
         val, total = self._val[:SEARCHED_VAL], sum(shard.tokens for shard in self._shards)
         searched = [shard.part(0, shard.tokens * min(total, SEARCHED_TRAIN) // total) for shard in self._shards]
-        copies = Passages(val, self.end_of_text).copies(searched)
+        copies = Passages(val, self._config.vocab_size - 1).copies(searched)
         whole_vocabulary = self._config.vocab_size == GPT2_VOCAB_SIZE and int(self._val.max()) >= GPT2_LAST_IDS
+        known = self._digest or whole_vocabulary or self._config.tokenizer != GPT2
         return {
             "val_tokens": self.val_tokens,
             "train_fingerprint": self.train_fingerprint,
@@ -79,9 +89,14 @@ class Corpus:
                 "train": min(1.0, SEARCHED_TRAIN / total),
                 "val": len(val) / len(self._val),
             },
-            "tokenizer": "gpt2" if self._digest or whole_vocabulary else None,
+            "tokenizer": self.tokenizer.fingerprint if known else None,
             "data_format": self._format,
         }
+
+    def keep_tokenizer(self, folder: Path) -> None:
+        """Copy it into a run's folder, unless it is GPT-2's."""
+        if self._config.tokenizer != GPT2:
+            self.tokenizer.save(folder)
 
     def _locate(self, block: int, seed: int) -> list[tuple[int, int]]:
         """The shard and the offset of each row in one block of the sequence."""

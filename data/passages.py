@@ -94,6 +94,7 @@ class _Keys:
 
 def _hash_windows(tokens: np.ndarray, window: int, stride: int) -> np.ndarray:
     """A hash of the window at each multiple of `stride`. Words of four tokens are joined in pairs, again and again."""
+    tokens = tokens.astype(np.uint16, copy=False)  # of wider ids, the low halves tell windows apart well enough
     hashes, width, step = tokens[: len(tokens) // 4 * 4].view(np.uint64), 4, 4
     while width < window:
         left, right = hashes[: -(width // step)], hashes[width // step :]

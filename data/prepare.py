@@ -13,15 +13,41 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
+from .bulk import encode_stream
 from .cache import Say
-from .config import DATA_FORMAT, DOCUMENTS_FORMAT, STDLIB, DataConfig, DataError
+from .choice import open_tokenizer, settled
+from .config import (
+    BYTES_VOCAB_SIZE,
+    DATA_FORMAT,
+    DOCUMENTS_FORMAT,
+    GPT2,
+    STDLIB,
+    TOKENIZER_FILE,
+    TRAIN,
+    DataConfig,
+    DataError,
+)
 from .holdout import copies_in, hold_out, other_spans, part_passages, with_passages
-from .shards import MANIFEST, TOKEN, Shard, Span, holds_shards, read_spans, shard_paths, write_manifest, write_shards
+from .recode import as_text, train_tokenizer
+from .shards import (
+    MANIFEST,
+    TOKEN,
+    Shard,
+    Span,
+    holds_shards,
+    read_spans,
+    shard_paths,
+    token_type,
+    write_manifest,
+    write_shards,
+)
 from .sources import Text, find_splits, refuse_unused_column
 from .tokenizer import Tokenizer
+from .tokenizer_file import read_tokenizer
 
 # Validation comes from this many tokens at the start of an hf: stream, however much more of it a run needs.
 STREAM_WINDOW = 1 << 24
+BYTES_PER_TOKEN = 5  # read from a stream for another tokenizer than GPT-2's. Few get more out of a token
 MIN_UNSEEN = 128  # validation tokens that must be left once shared passages are gone
 
 
@@ -30,7 +56,7 @@ def prepare(config: DataConfig, out: Path, say: Say, stream_limit: int | None = 
     config.check()
     if stream_limit is not None and stream_limit < 1:
         raise DataError(f"--stream-tokens is {stream_limit}; use a positive number, such as 100000000")
-    train, val = find_splits(config, say)
+    train, val = find_splits(config if config.tokenizer == TRAIN else settled(config), say)
     return write_folder(out, train, val, stream_limit, say)
 
 
@@ -38,40 +64,66 @@ def write_folder(
     out: Path, train: Text, val: Text | None, stream_limit: int | None, say: Say, data_format: int = DATA_FORMAT
 ) -> tuple[int, int]:
     """Without `val`, part of `train` is held out. A split with no parts gets no shards."""
-    tokenizer, digests = Tokenizer(train.config.vocab_size), {"train": hashlib.sha256(), "val": hashlib.sha256()}
-    window = None if stream_limit is None else STREAM_WINDOW
+    config, digests = train.config, {"train": hashlib.sha256(), "val": hashlib.sha256()}
     if data_format != DOCUMENTS_FORMAT:
         refuse_unused_column([train] if val is None else [train, val])
+    # GPT-2's ids are split as they are. For any other tokenizer the text is split as bytes, and then encoded.
+    recoded = config.tokenizer != GPT2
+    tokenizer = Tokenizer(BYTES_VOCAB_SIZE) if config.tokenizer == TRAIN else open_tokenizer(config)
+    if recoded:
+        tokenizer.encode("")  # a fault in it is reported before the text is read
+        stream_limit = stream_limit and stream_limit * BYTES_PER_TOKEN
+    stray = (out / TOKENIZER_FILE).exists() and not holds_shards(out)
+    if stray and read_tokenizer(str(out)).fingerprint != tokenizer.fingerprint:
+        raise DataError(f"{out} holds another {TOKENIZER_FILE}, which would pass for the shards' own; use a new folder")
     with _staged(out) as stage:
 
         def write(split: str, blocks: Iterable[np.ndarray]) -> list[Shard]:
-            return write_shards(stage, split, _hashed(blocks, digests[split]))
+            if recoded:
+                blocks = _progress(encode_stream(as_text(blocks), tokenizer))
+            return write_shards(stage, split, _hashed(blocks, digests[split]), token_type(tokenizer.vocab_size))
 
-        val_shards = [] if val is None else write("val", _progress(val.tokens(tokenizer, window)))
-        text = _spool(stage / "tokens", _progress(train.tokens(tokenizer, stream_limit)))
-        if val is not None:
-            held = copies_in(text, val_shards, tokenizer.end_of_text)
-            if held:
-                say(f"left {len(held):,} document(s) out of the training text, as they are in the validation text too")
-            if train.parts == val.parts == [STDLIB] and data_format != DOCUMENTS_FORMAT:  # this split is ours too
-                held = with_passages(text, held, val_shards[0].map(), tokenizer.end_of_text)
-        elif data_format == DOCUMENTS_FORMAT:
-            held = hold_out(text, tokenizer.end_of_text, window, whole=True)
-            val_shards = write("val", read_spans(text, held))
-        else:
-            unseen, held = _unseen(text, tokenizer.end_of_text, window, say)
-            val_shards = write("val", [unseen])
-
-        train_shards = write("train", read_spans(text, other_spans(held, text.tokens)))
+        first = Tokenizer(BYTES_VOCAB_SIZE) if recoded else tokenizer
+        text, spans, scored = _split(stage, train, val, first, stream_limit, say, data_format)
+        if config.tokenizer == TRAIN:
+            say(f"training a tokenizer of up to {config.vocab_size:,} ids")
+            tokenizer = train_tokenizer(text, spans, config.vocab_size)
+        val_shards = write("val", read_spans(scored, [(0, scored.tokens)]))
+        train_shards = write("train", read_spans(text, spans))
         counts = sum(shard.tokens for shard in train_shards), sum(shard.tokens for shard in val_shards)
         if (train.parts and counts[0] < 2) or ((val is None or val.parts) and counts[1] < 2):
             raise DataError(
                 f"too little text: found {counts[0]:,} training and {counts[1]:,} validation tokens, "
                 "and each split needs at least 2"
             )
-        recorded = {split: digest.hexdigest() for split, digest in digests.items()}
-        write_manifest(stage, tokenizer.vocab_size, train_shards + val_shards, recorded)
+        recorded, about = {split: digest.hexdigest() for split, digest in digests.items()}, {}
+        if recoded:
+            tokenizer.save(stage)
+            about = {"tokenizer": tokenizer.fingerprint, "end_of_text": tokenizer.end_of_text}
+        write_manifest(stage, tokenizer.vocab_size, train_shards + val_shards, recorded, **about)
     return counts
+
+
+def _split(
+    stage: Path, train: Text, val: Text | None, tokenizer: Tokenizer, limit: int | None, say: Say, data_format: int
+) -> tuple[Shard, list[Span], Shard]:
+    """All the tokens of `train`, the spans of them to train on, and the validation tokens."""
+    window, end_of_text = None if limit is None else STREAM_WINDOW, tokenizer.end_of_text
+    scored = _spool(stage / "scored", [] if val is None else _progress(val.tokens(tokenizer, window)))
+    text = _spool(stage / "tokens", _progress(train.tokens(tokenizer, limit)))
+    if val is not None:
+        held = copies_in(text, [scored], end_of_text)
+        if held:
+            say(f"left {len(held):,} document(s) out of the training text, as they are in the validation text too")
+        if train.parts == val.parts == [STDLIB] and data_format != DOCUMENTS_FORMAT:  # this split is ours too
+            held = with_passages(text, held, scored.map(), end_of_text)
+    elif data_format == DOCUMENTS_FORMAT:
+        held = hold_out(text, end_of_text, window, whole=True)
+        scored = _spool(scored.path, read_spans(text, held))
+    else:
+        unseen, held = _unseen(text, end_of_text, window, say)
+        scored = _spool(scored.path, [unseen])
+    return text, other_spans(held, text.tokens), scored
 
 
 def _unseen(text: Shard, end_of_text: int, window: int | None, say: Say) -> tuple[np.ndarray, list[Span]]:
@@ -104,7 +156,8 @@ def _staged(out: Path) -> Iterator[Path]:
                 stage.mkdir()
                 yield stage
                 # The manifest goes first: while a shard that it lists is missing, readers refuse the folder.
-                for path in [stage / MANIFEST, *shard_paths(stage, "train"), *shard_paths(stage, "val")]:
+                shards = [*shard_paths(stage, "train"), *shard_paths(stage, "val")]
+                for path in [stage / MANIFEST, *stage.glob(TOKENIZER_FILE), *shards]:
                     path.rename(out / path.name)
             finally:
                 shutil.rmtree(stage.parent, ignore_errors=True)

@@ -1,27 +1,31 @@
 """Shard files: 256 little-endian int32 (magic, version, token count, zeros), then the tokens as uint16.
 
-nanoGPT's train.bin and val.bin are the same with no header. A folder that `prepare` wrote also has a manifest, which
-says which tokenizer made the shards and which shards there are.
+llm.c's shards for larger vocabularies have another magic and version, and uint32 tokens. nanoGPT's train.bin and
+val.bin are uint16 with no header. A folder that `prepare` wrote also has a manifest, which says which tokenizer made
+the shards and which shards there are.
 """
 
 import json
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .config import DataError
+from .config import GPT2, TOKENIZER_FILE, DataError
+from .tokenizer import Tokenizer
 
-MAGIC, VERSION = 20240520, 1
 HEADER = struct.Struct("<3i1012x")
-TOKEN = np.dtype("<u2")
+TOKEN, WIDE_TOKEN = np.dtype("<u2"), np.dtype("<u4")
+MAGIC_AND_VERSION: dict[np.dtype, tuple[int, int]] = {TOKEN: (20240520, 1), WIDE_TOKEN: (20240801, 7)}
 SHARD_TOKENS = 10**8
 HEADERLESS = ("train.bin", "val.bin")
-MANIFEST, MANIFEST_FORMAT = "shards.json", 1
+MANIFEST = "shards.json"
+GPT2_FORMAT, MANIFEST_FORMAT = 1, 2  # a release that knows only GPT-2's tokenizer must refuse another's shards
 BLOCK_TOKENS = 1 << 21
 
 Span = tuple[int, int]
@@ -32,18 +36,19 @@ class Shard:
     path: Path
     tokens: int
     header_bytes: int
+    dtype: np.dtype = TOKEN
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Up to `count` tokens from `start` on."""
         count = min(count, self.tokens - start)
-        return np.fromfile(self.path, TOKEN, count, offset=self.header_bytes + TOKEN.itemsize * start)
+        return np.fromfile(self.path, self.dtype, count, offset=self.header_bytes + self.dtype.itemsize * start)
 
     def part(self, start: int, stop: int) -> "Shard":
-        return Shard(self.path, stop - start, self.header_bytes + TOKEN.itemsize * start)
+        return replace(self, tokens=stop - start, header_bytes=self.header_bytes + self.dtype.itemsize * start)
 
     def map(self) -> np.ndarray:
         try:
-            return np.asarray(np.memmap(self.path, TOKEN, "r", self.header_bytes, (self.tokens,)))
+            return np.asarray(np.memmap(self.path, self.dtype, "r", self.header_bytes, (self.tokens,)))
         except (OSError, ValueError) as error:
             raise DataError(f"cannot map {self.path}, which may have changed since the run began: {error}") from None
 
@@ -51,8 +56,12 @@ class Shard:
         if ids.size and ids.max() >= vocab_size:
             raise DataError(
                 f"{self.path} holds the id {ids.max()}, outside data.vocab_size={vocab_size}; "
-                "set that to the size the shards were made with (50257 for GPT-2), or prepare the text again"
+                "set that (50257 for GPT-2) or data.tokenizer as the shards were made, or prepare the text again"
             )
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    return TOKEN if vocab_size <= 1 << 16 else WIDE_TOKEN
 
 
 def read_spans(tokens: Shard, spans: Iterable[Span]) -> Iterator[np.ndarray]:
@@ -68,53 +77,54 @@ def open_shard(path: Path) -> Shard:
             head, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    if not head.startswith(struct.pack("<i", MAGIC)):
+    kinds = {struct.pack("<i", magic): (dtype, version) for dtype, (magic, version) in MAGIC_AND_VERSION.items()}
+    if head[:4] not in kinds:
         if path.name.lower() not in HEADERLESS:
             raise DataError(
-                f"{path} is not a shard: it does not start with {MAGIC}; make shards with `speedrun prepare`"
+                f"{path} is not a shard: it lacks the speedrun's header; make shards with `speedrun prepare`"
             )
         if size % TOKEN.itemsize:
             raise DataError(f"{path} is truncated: {size:,} bytes are no whole number of uint16 tokens; copy it again")
         return Shard(path, size // TOKEN.itemsize, 0)
     if len(head) < HEADER.size:
         raise DataError(f"{path} is truncated inside its header; copy or prepare it again")
-    _, version, tokens = HEADER.unpack(head)
-    if version != VERSION:
-        raise DataError(f"{path} is a shard of version {version}; only version {VERSION}, of uint16 tokens, is read")
-    if size != HEADER.size + TOKEN.itemsize * tokens:
+    (_, version, tokens), (dtype, known) = HEADER.unpack(head), kinds[head[:4]]
+    if version != known:
+        raise DataError(f"{path} is a shard of version {version}; only version {known}, of {dtype} tokens, is read")
+    if size != HEADER.size + dtype.itemsize * tokens:
         raise DataError(
             f"{path} is truncated or damaged: its header promises {tokens:,} tokens and it holds "
-            f"{(size - HEADER.size) // TOKEN.itemsize:,}; copy or prepare it again"
+            f"{(size - HEADER.size) // dtype.itemsize:,}; copy or prepare it again"
         )
-    return Shard(path, tokens, HEADER.size)
+    return Shard(path, tokens, HEADER.size, dtype)
 
 
-def write_shards(folder: Path, split: str, blocks: Iterable[np.ndarray]) -> list[Shard]:
+def write_shards(folder: Path, split: str, blocks: Iterable[np.ndarray], dtype: np.dtype = TOKEN) -> list[Shard]:
     """Write the tokens of `blocks` to as many shards as they fill."""
     shards = []
-    for index, parts in groupby(_by_shard(blocks), lambda part: part[0]):
+    for index, parts in groupby(_by_shard(blocks, dtype), lambda part: part[0]):
         path = folder / f"text_{split}_{index:06d}.bin"
         with path.open("wb") as file:
             file.seek(HEADER.size)
-            tokens = sum(file.write(part.data) for _, part in parts) // TOKEN.itemsize
+            tokens = sum(file.write(part.data) for _, part in parts) // dtype.itemsize
             file.seek(0)
-            file.write(HEADER.pack(MAGIC, VERSION, tokens))
+            file.write(HEADER.pack(*MAGIC_AND_VERSION[dtype], tokens))
             file.flush()
             os.fsync(file.fileno())
-        shards.append(Shard(path, tokens, HEADER.size))
+        shards.append(Shard(path, tokens, HEADER.size, dtype))
     return shards
 
 
-def _by_shard(blocks: Iterable[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
-    written = 0
+def _by_shard(blocks: Iterable[np.ndarray], dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
+    written, most = 0, np.iinfo(dtype).max
     for block in blocks:
-        if block.dtype != TOKEN and block.size and not 0 <= block.min() <= block.max() <= 65535:
-            raise DataError(f"ids {block.min()} to {block.max()} do not fit a shard, which holds 0 to 65535")
+        if block.dtype != dtype and block.size and not 0 <= block.min() <= block.max() <= most:
+            raise DataError(f"ids {block.min()} to {block.max()} do not fit a shard, which holds 0 to {most}")
         while len(block):
             index, filled = divmod(written, SHARD_TOKENS)
             part, block = block[: SHARD_TOKENS - filled], block[SHARD_TOKENS - filled :]
             written += len(part)
-            yield index, np.ascontiguousarray(part, TOKEN)
+            yield index, np.ascontiguousarray(part, dtype)
 
 
 def split_of(path: Path) -> str | None:
@@ -132,9 +142,13 @@ def shard_paths(folder: Path, split: str) -> list[Path]:
     return sorted(path for path in folder.iterdir() if split_of(path) == split)
 
 
-def write_manifest(folder: Path, vocab_size: int, shards: list[Shard], digests: dict[str, str]) -> None:
+def write_manifest(
+    folder: Path, vocab_size: int, shards: list[Shard], digests: dict[str, str], **tokenizer: Any
+) -> None:
+    """`tokenizer` describes one that is not GPT-2's."""
     manifest = {
-        "format": MANIFEST_FORMAT,
+        "format": MANIFEST_FORMAT if tokenizer else GPT2_FORMAT,
+        **tokenizer,
         "vocab_size": vocab_size,
         **{f"{split}_digest": digest for split, digest in digests.items()},
         "shards": {shard.path.name: shard.tokens for shard in shards},
@@ -142,14 +156,14 @@ def write_manifest(folder: Path, vocab_size: int, shards: list[Shard], digests: 
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def read_manifest(folder: Path, vocab_size: int) -> tuple[list[str], dict[str, str]]:
-    """The shards' names and their digests by split, if recorded. Refuses another vocabulary, or an incomplete set."""
+def read_manifest(folder: Path, tokenizer: Tokenizer) -> tuple[list[str], dict[str, str]]:
+    """The shards' names and their digests by split, if recorded. Refuses another tokenizer, or an incomplete set."""
     if (folder / "meta.pkl").exists():
         raise DataError(
             f"{folder} has a meta.pkl, so its ids are nanoGPT's characters and not this tokenizer's; "
             "set data.source to the text itself, with data.vocab_size=257 for bytes"
         )
-    path = folder / MANIFEST
+    path, vocab_size = folder / MANIFEST, tokenizer.vocab_size
     if not path.exists():
         return [], {}
     try:
@@ -160,9 +174,14 @@ def read_manifest(folder: Path, vocab_size: int) -> tuple[list[str], dict[str, s
         missing = [name for name in names if not (folder / name).is_file()]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise DataError(f"{path} is damaged; prepare the text again") from None
-    if version != MANIFEST_FORMAT:
+    if version not in (GPT2_FORMAT, MANIFEST_FORMAT):
         raise DataError(
-            f"{path} has format {version!r} and this release reads {MANIFEST_FORMAT}; prepare the text again"
+            f"{path} has format {version!r} and this release reads up to {MANIFEST_FORMAT}; prepare the text again"
+        )
+    if (theirs := manifest.get("tokenizer", GPT2)) != tokenizer.fingerprint:
+        fix = f"set data.tokenizer={GPT2}" if theirs == GPT2 else f"name the {TOKENIZER_FILE} that came with them"
+        raise DataError(
+            f"the shards in {folder} were not made by data.tokenizer={tokenizer.name}; {fix}, or prepare the text again"
         )
     if made_with != vocab_size:
         raise DataError(

@@ -11,14 +11,15 @@ import numpy as np
 
 from .bulk import encode_stream
 from .cache import Say
-from .config import FINEWEB, HUB_PREFIX, STDLIB, DataConfig, DataError, as_list, is_local, local_path
+from .config import FINEWEB, HUB_PREFIX, STDLIB, TOKENIZER_FILE, DataConfig, DataError, as_list, is_local, local_path
 from .readers import RECORDS, is_binary, read_file, read_hub, suffixes
-from .shards import MANIFEST, TOKEN, holds_shards
+from .shards import MANIFEST, TOKEN, Shard, holds_shards, open_shard, shard_paths, split_of
 from .stdlib import read_stdlib
 from .tokenizer import Tokenizer
 
 # What lies beside shards without being text to train on.
-_NOTES = re.compile(r"(readme|licen[cs]e|sha\d*sums|md5sums).*|.*\.(py|sh|ya?ml|pkl|log|md5|sha\d*)|shards\.json", re.I)
+_NOTES = re.compile(r"(readme|licen[cs]e|sha\d*sums|md5sums).*|.*\.(py|sh|ya?ml|pkl|log|md5|sha\d*)", re.I)
+_ABOUT_SHARDS = (MANIFEST, TOKENIZER_FILE)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,29 @@ def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int |
     return np.concatenate(blocks)[:limit].astype(np.int64)
 
 
+def given_shards(source: str | list[str], split: str, config: DataConfig, alone: bool = False) -> list[Shard] | None:
+    """The shards that `source` names, or None if it is text. With `alone`, their folders may hold no text."""
+    names = as_list(source)
+    paths = [path for name in names if is_local(name) for path in expand(name)]
+    folders = [path for path in paths if path.is_dir() and holds_shards(path)]
+    files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
+    if not folders and not files:
+        return None
+    if len(folders) + len(files) < len(paths) or not all(map(is_local, names)):
+        if not folders and not any(map(split_of, files)):
+            return None  # stray binary files among the matches of a glob
+        raise DataError(f"{', '.join(names)} mixes shards and text; give one or the other")
+    for folder in folders if alone else []:
+        refuse_text_among_shards(folder, config)
+    if split == "train" or not config.val_source:  # here a file's name says which split it is
+        files = [path for path in files if (split_of(path) or "train") == split]
+    found = dict.fromkeys([*(path for folder in folders for path in shard_paths(folder, split)), *files])
+    if not found:
+        key = "data.source" if split == "train" else "data.val_source"
+        raise DataError(f"{', '.join(names)} has no {split} shards (*_{split}_*.bin or {split}.bin); set {key} to some")
+    return [open_shard(path) for path in found]
+
+
 def would_read(config: DataConfig, path: Path) -> bool:
     """Whether files written into the folder `path` would become part of the text."""
     names = filter(is_local, as_list(config.source) + as_list(config.val_source))
@@ -109,7 +133,7 @@ def refuse_text_among_shards(folder: Path, config: DataConfig) -> None:
         folders[:] = [name for name in folders if name[0] != "." and not (parent / name / "config.yaml").exists()]
         for path in (parent / name for name in sorted(files) if name[0] != "." and not _NOTES.fullmatch(name)):
             is_text = path.suffix.lower() != ".bin" and path.is_file() and not is_binary(path, config)
-            if is_text and named.isdisjoint([path.resolve(), parent.resolve()]):
+            if is_text and path.name not in _ABOUT_SHARDS and named.isdisjoint([path.resolve(), parent.resolve()]):
                 raise DataError(
                     f"{folder} mixes shards and text, such as {path.relative_to(folder)}; move one of them out, "
                     f"or name only the shards, as '{folder}/*.bin'"
@@ -117,16 +141,16 @@ def refuse_text_among_shards(folder: Path, config: DataConfig) -> None:
 
 
 def expand(name: str) -> list[Path]:
-    """The path called `name`, or else those that match it as a glob. A manifest is neither text nor a shard."""
+    """The path called `name`, or else those that match it as a glob. A manifest or a tokenizer is no text."""
     path = local_path(name)
     if os.path.exists(path):  # noqa: PTH110  Path.exists raises on a name that is too long or may not be searched
-        return [] if path.name == MANIFEST else [path]
+        return [] if path.name in _ABOUT_SHARDS else [path]
     # A folder that exists is no pattern, even if it is called "books [old]".
     base = next(parent for parent in (*path.parents, Path()) if os.path.isdir(parent))  # noqa: PTH112
     matches = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207  skips hidden names
     if not matches:
         raise DataError(f"no file or folder matches {name}; give text, shards, hf:owner/name, {STDLIB} or {FINEWEB}")
-    return [base / match for match in sorted(matches) if Path(match).name != MANIFEST]
+    return [base / match for match in sorted(matches) if Path(match).name not in _ABOUT_SHARDS]
 
 
 def _parts(source: str | list[str] | None, config: DataConfig, say: Say) -> dict[str, Path | str]:
@@ -151,7 +175,7 @@ def _text_files(name: str, config: DataConfig, say: Say) -> dict[str, Path]:
         seen.add(real)
         if entry.is_dir():
             for child in sorted(os.scandir(entry), key=lambda child: child.name):
-                if child.name.startswith(".") or child.name == MANIFEST:
+                if child.name.startswith(".") or child.name in _ABOUT_SHARDS:
                     hidden.append(child.name)
                 else:
                     visit(child, os.path.realpath(child) if child.is_symlink() else f"{real}{os.sep}{child.name}")

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 import tiktoken
 
 from .cache import cache_folder
-from .config import BYTES_VOCAB_SIZE, GPT2_VOCAB_SIZE, DataError, check_vocab_size
+from .config import BYTES_VOCAB_SIZE, GPT2, GPT2_VOCAB_SIZE, MAX_VOCAB_SIZE, TOKENIZER_FILE, DataError, check_vocab_size
 
 MARKER = "<|endoftext|>"
 GPT2_REPO = "openai-community/gpt2"
@@ -25,8 +26,8 @@ PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s++$|
 # GPT-2 numbers the visible Latin-1 bytes first. Its files spell those as themselves, and the rest from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 BYTE_ORDER = _VISIBLE + sorted(set(range(256)) - set(_VISIBLE))
-_LETTERS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
-_LETTER_TO_BYTE = dict(zip(map(ord, _LETTERS), BYTE_ORDER, strict=True))
+LETTERS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
+_LETTER_TO_BYTE = dict(zip(map(ord, LETTERS), BYTE_ORDER, strict=True))
 
 
 class Tokenizer:
@@ -36,7 +37,8 @@ class Tokenizer:
     """
 
     def __init__(self, vocab_size: int = GPT2_VOCAB_SIZE, refusal: str = "") -> None:
-        check_vocab_size(vocab_size)
+        check_vocab_size(vocab_size, MAX_VOCAB_SIZE)
+        self.name = GPT2
         self.vocab_size, self.refusal = vocab_size, refusal
         self.end_of_text = vocab_size - 1
 
@@ -50,7 +52,7 @@ class Tokenizer:
 
     def made(self, ids: list[int]) -> bool:
         """Whether `ids` are this tokenizer's: they spell words, which it encodes to the same ids again."""
-        if max(ids, default=0) > self.end_of_text:
+        if not max(ids, default=0) < self.vocab_size <= GPT2_VOCAB_SIZE:
             return False
         documents = [list(run) for is_end, run in groupby(ids, self.end_of_text.__eq__) if not is_end]
         texts = [self.decode_bytes(document).decode(errors="ignore") for document in documents]
@@ -58,12 +60,15 @@ class Tokenizer:
         lost = Counter(token for document in documents for token in document) - again
         return lost.total() <= len(ids) / 50 and any(" " in text or "\n" in text for text in texts)
 
+    def settings(self) -> dict[str, Any]:
+        """The keys under `data` that name it in a folder where it is saved."""
+        return {"vocab_size": self.vocab_size}
+
     def save(self, folder: Path) -> None:
-        """Write merges.txt and vocab.json in GPT-2's own format."""
-        vocab = {spelling: token for token, spelling in enumerate([*self._spellings(), MARKER])}
-        folder.mkdir(parents=True, exist_ok=True)
+        """Write a tokenizer.json, and merges.txt and vocab.json in GPT-2's own format."""
+        self._save_spec(folder)
         (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *self._merges, ""]), encoding="utf-8")
-        (folder / "vocab.json").write_text(json.dumps(vocab), encoding="utf-8")
+        (folder / "vocab.json").write_text(json.dumps(self.spec["model"]["vocab"]), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -77,12 +82,25 @@ class Tokenizer:
         return tokenizer
 
     @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers of one size that give the same ids."""
+        return GPT2
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        """What a tokenizer.json holds."""
+        return gpt2_spec(self._merges)
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        return [*map(from_letters, _spellings(self._merges))]
+
+    @cached_property
     def encoding(self) -> "tiktoken.Encoding":
-        tokens = (spelling.translate(_LETTER_TO_BYTE).encode("latin-1") for spelling in self._spellings())
         return tiktoken.Encoding(
             f"gpt2-{self.vocab_size}",
             pat_str=PATTERN,
-            mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
+            mergeable_ranks={token: rank for rank, token in enumerate(self.token_bytes[:-1])},
             special_tokens={MARKER: self.end_of_text},
         )
 
@@ -90,29 +108,62 @@ class Tokenizer:
     def _merges(self) -> list[str]:
         if self.refusal:
             raise DataError(self.refusal)
+        check_vocab_size(self.vocab_size)
         return _gpt2_merges()[: self.vocab_size - BYTES_VOCAB_SIZE] if self.vocab_size > BYTES_VOCAB_SIZE else []
 
-    def _spellings(self) -> list[str]:
-        return _LETTERS + [merge.replace(" ", "") for merge in self._merges]
+    def _save_spec(self, folder: Path) -> None:
+        text = json.dumps(self.spec, ensure_ascii=False)
+        folder.mkdir(parents=True, exist_ok=True)
+        (partial := folder / f".{TOKENIZER_FILE}").write_text(text, encoding="utf-8")
+        partial.replace(folder / TOKENIZER_FILE)
+
+
+def from_letters(spelling: str) -> bytes:
+    return spelling.translate(_LETTER_TO_BYTE).encode("latin-1", "replace")
+
+
+def added_token(end_of_text: int) -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": end_of_text, "content": MARKER, **flags, "special": True}
+
+
+def gpt2_spec(merges: list[str]) -> dict[str, Any]:
+    """The tokenizer.json of GPT-2's split into words, its 256 bytes, these merges and end-of-text."""
+    vocab = {spelling: token for token, spelling in enumerate(dict.fromkeys(_spellings(merges)))}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [added_token(vocab[MARKER])],
+        **dict.fromkeys(("truncation", "padding", "normalizer", "post_processor")),
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [merge.split(" ") for merge in merges]},
+    }
+
+
+def _spellings(merges: list[str]) -> list[str]:
+    return [*LETTERS, *(merge.replace(" ", "") for merge in merges), MARKER]
 
 
 def _gpt2_merges() -> list[str]:
     supplied = cache_folder() / "merges.txt"
-    path = supplied if supplied.is_file() else _download_merges(supplied)
+    advice = (
+        f"copy merges.txt from the Hugging Face model {GPT2_REPO} to {supplied}, "
+        "or set data.vocab_size=257, which needs no file"
+    )
+    path = supplied if supplied.is_file() else hub_file(GPT2_REPO, "merges.txt", advice)
     text = path.read_text(encoding="utf-8", errors="replace")
     if hashlib.sha256(text.encode()).hexdigest() != MERGES_SHA256:
         raise DataError(f"{path} is not GPT-2's merges.txt; delete it, or replace it with the one from {GPT2_REPO}")
     return text.splitlines()[1:]
 
 
-def _download_merges(supplied: Path) -> Path:
-    if isinstance(cached := hub.try_to_load_from_cache(GPT2_REPO, "merges.txt"), str):
-        return Path(cached)
+def hub_file(repo: str, name: str, advice: str) -> Path:
+    """A file of a Hugging Face model, from the client's cache if it is there."""
     try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(GPT2_REPO, "merges.txt"))  # offline, fails at once; a download retries
-        return Path(hub.hf_hub_download(GPT2_REPO, "merges.txt"))
+        if isinstance(cached := hub.try_to_load_from_cache(repo, name), str):
+            return Path(cached)
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo, name))  # offline, fails at once; a download retries
+        return Path(hub.hf_hub_download(repo, name))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
-        raise DataError(
-            f"cannot download GPT-2's tokenizer ({type(error).__name__}); copy merges.txt from the Hugging Face model "
-            f"{GPT2_REPO} to {supplied}, or set data.vocab_size=257, which needs no file"
-        ) from None
+        raise DataError(f"cannot download the tokenizer of {repo} ({type(error).__name__}); {advice}") from None

@@ -30,6 +30,7 @@ FREE_KEYS = (
     "model.attention=",  # and not model.attention_scale
     "data.source",  # data may move: its fingerprints say whether it is the same
     "data.val_source",
+    "data.tokenizer",
 )
 THEN = ", then "  # in the summary, between the values of a fact that changed on a resume
 MIXED = "mixed, ending on "  # before the device of a run that was resumed on another

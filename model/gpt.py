@@ -41,6 +41,7 @@ class GPT(Model):
     def __init__(self, config: ModelConfig, vocab_size: int, context: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(config, vocab_size, context, dtype)
         self.config, self.vocab_size, self.context, self.dtype = config, vocab_size, context, dtype
+        self.end_of_text = vocab_size - 1  # which opens a document. Set it if the tokenizer has it elsewhere
         rows, width, std = vocab_size + -vocab_size % VOCAB_MULTIPLE, config.width, 1 if config.zero_init else GPT2_STD
         self.token = None if config.tie_head else normal(rows, width, std=std)
         positions = max(context, config.position_rows)
@@ -68,8 +69,8 @@ class GPT(Model):
         return self.loss(x, targets, candidates, self.copies(x, ids, targets, self.config.pointer_window))
 
     def documents(self, ids: Tensor) -> Tensor:
-        """The number of each token's document. End-of-text is the last id, and opens one."""
-        opens = ids == self.vocab_size - 1 if self.config.document_mask else torch.zeros_like(ids)
+        """The number of each token's document. End-of-text opens one."""
+        opens = ids == self.end_of_text if self.config.document_mask else torch.zeros_like(ids)
         return opens.cumsum(1, dtype=torch.int32)
 
     def hidden_states(
@@ -175,7 +176,7 @@ class GPT(Model):
 
         Count this on the host and pass it to `forward` or `score`, which would otherwise wait for the device.
         """
-        separator = self.vocab_size - 1 if self.config.document_mask else None
+        separator = self.end_of_text if self.config.document_mask else None
         return self.kernels.attention.capacity(tokens, self.config.attention_span, separator)
 
     def mask(self, documents: Tensor, window: int, start: int, segments: int) -> Mask:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from gpt_speedrun.configs import schema
-from gpt_speedrun.data import Tokenizer, run_tokenizer
+from gpt_speedrun.data import Tokenizer, as_saved, run_tokenizer
 from gpt_speedrun.harness import checkpoint, probe
 from gpt_speedrun.harness.config_files import build, read_config, to_yaml
 from gpt_speedrun.harness.errors import UsageError
@@ -52,7 +52,7 @@ def load(folder: str | Path, device: str | None = None, command: str = "eval") -
     with original_code_advice(folder, command):
         config = build(schema.Config, {key: value for key, value in values.items() if not key.startswith("optim.")})
         config.check()
-    config.data = config.data.absolute()
+    config.data = as_saved(config.data.absolute(), folder)
 
     exported = (folder / WEIGHTS).exists()
     saved = checkpoint.read(folder / WEIGHTS) if exported else checkpoint.read_latest(folder, warn)
@@ -63,9 +63,10 @@ def load(folder: str | Path, device: str | None = None, command: str = "eval") -
         config.train.windows = [Plan(config.train, config.data.vocab_size, 1).stage(saved.step - 1).window]
     with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")):
         model = GPT(config.model, config.data.vocab_size, config.train.seq_len).eval()
+    tokenizer = run_tokenizer(config.data, summary_if_any(folder), folder)
+    model.end_of_text = tokenizer.end_of_text
     with original_code_advice(folder, command):
         probe.load_checked(model, saved.model, saved.probe)
-    tokenizer = Tokenizer.load(folder) if exported else run_tokenizer(config.data, summary_if_any(folder))
     return Trained(model.requires_grad_(False).eval(), tokenizer, config)
 
 
@@ -89,7 +90,7 @@ def run(args: Namespace) -> None:
         "batch_tokens": config.train.seq_len,
         "windows": config.train.windows[-1:],
     }
-    needed = {"data": {"vocab_size": config.data.vocab_size}, "model": asdict(config.model), "train": shape}
+    needed = {"data": tokenizer.settings(), "model": asdict(config.model), "train": shape}
     with filling(out):
         tokenizer.save(out)
         checkpoint.write(out / WEIGHTS, checkpoint.Checkpoint(0, 0.0, model.state_dict(), {}, probe.outputs(model)))

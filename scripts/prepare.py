@@ -3,8 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gpt_speedrun.data import DataConfig, prepare
+from gpt_speedrun.data import DataConfig, prepare, settled
+from gpt_speedrun.data.config import GPT2, TOKENIZER_FILE, TRAIN
 from gpt_speedrun.harness.files import user_path
+
+TRAINED_VOCAB_SIZE = 8192
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -18,7 +21,16 @@ def arguments(parser: ArgumentParser) -> None:
         help="validation text; may be repeated (default: hold out a tenth)",
     )
     parser.add_argument(
-        "--vocab-size", type=int, default=default.vocab_size, metavar="N", help="257 (bytes) to 50257 (GPT-2, default)"
+        "--tokenizer",
+        default=GPT2,
+        metavar="NAME",
+        help=f"{GPT2} (default), hf:owner/name, a {TOKENIZER_FILE}, or `{TRAIN}` to train one on the training text",
+    )
+    parser.add_argument(
+        "--vocab-size",
+        type=int,
+        metavar="N",
+        help=f"257 (bytes) to 50257 (default) of GPT-2's ids; or the size to train (default: {TRAINED_VOCAB_SIZE})",
     )
     parser.add_argument(
         "--text-column", default=default.text_column, metavar="NAME", help="the text field of records (default: text)"
@@ -28,6 +40,16 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    config = DataConfig(args.source, args.val, args.vocab_size, text_column=args.text_column, encoding=args.encoding)
-    train, val = prepare(config, user_path(args.out), print, args.stream_tokens)
+    config = DataConfig(
+        args.source, args.val, text_column=args.text_column, encoding=args.encoding, tokenizer=args.tokenizer
+    )
+    if args.tokenizer == TRAIN:
+        config.vocab_size = TRAINED_VOCAB_SIZE
+    if args.vocab_size is not None:
+        config.vocab_size = args.vocab_size
+        if args.tokenizer != TRAIN:
+            config = settled(config, insisted=["data.vocab_size"])
+    train, val = prepare(config, out := user_path(args.out), print, args.stream_tokens)
     print(f"wrote {train:,} training and {val:,} validation tokens to {args.out}")
+    if (out / TOKENIZER_FILE).exists():
+        print(f"their tokenizer, of {settled(DataConfig(str(out))).vocab_size:,} ids, is {args.out / TOKENIZER_FILE}")

@@ -1,0 +1,41 @@
+"""Text that was split into training and validation as bytes becomes any tokenizer's ids, or trains a new tokenizer.
+
+So every such tokenizer gets the same split, and a new one has never seen the validation text.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from .bulk import SEPARATOR, batches
+from .config import BYTES_VOCAB_SIZE
+from .shards import Shard, Span, read_spans
+from .tokenizer import BYTE_ORDER, LETTERS, gpt2_spec
+from .tokenizer_file import FileTokenizer
+
+MOST_LEARNT = 1 << 27  # bytes of text that a tokenizer is trained on, in evenly spaced blocks
+_BYTES = np.array([*BYTE_ORDER, *SEPARATOR], np.uint8)
+
+
+def as_text(blocks: Iterable[np.ndarray]) -> Iterator[bytes]:
+    """From the ids of the vocabulary of 257."""
+    return (_BYTES.take(block).tobytes() for block in blocks)
+
+
+def train_tokenizer(text: Shard, spans: list[Span], vocab_size: int) -> FileTokenizer:
+    """Byte-level BPE in GPT-2's form, with end-of-text last. A text with too few repeats gives fewer ids."""
+    import tokenizers
+
+    every = -(-sum(stop - start for start, stop in spans) // MOST_LEARNT)
+    sample = (batch for n, batch in enumerate(batches(as_text(read_spans(text, spans)))) if n % every == 0)
+    library = tokenizers.Tokenizer(tokenizers.models.BPE())
+    library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=LETTERS, show_progress=False
+    )
+    library.train_from_iterator(
+        (part.decode(errors="ignore") for batch in sample for part in batch.split(SEPARATOR)), trainer
+    )
+    merges = json.loads(library.to_str())["model"]["merges"]
+    return FileTokenizer(gpt2_spec([" ".join(pair) for pair in merges[: vocab_size - BYTES_VOCAB_SIZE]]), "trained")

@@ -88,7 +88,7 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
             model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype)
         model.end_of_text = corpus.end_of_text
         plain = probe.plain_view(model)
-        router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype)
+        router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype, diagnose=True)
         model.use_sparse_gradients(router.sparse)
         weight_bytes = sum(p.nbytes for p in model.parameters())
         micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
@@ -206,7 +206,7 @@ def save(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) 
 
 def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> tuple[str, int]:
     """Train on from `done` steps and `seconds` on the clock. Returns how the run ended, and its exit status."""
-    config, ranks, plan = parts.config.train, parts.ranks, parts.plan
+    config, ranks, plan, diagnostics = parts.config.train, parts.ranks, parts.plan, parts.router.diagnostics
     log_every = config.log_every or (1 if ranks.device.type == "cpu" else 10)
     hopeless = 2 * math.log(parts.model.vocab_size)  # twice a blind guess: a softcap keeps even a wrecked loss finite
 
@@ -214,6 +214,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
         clock, last_save = Clock(ranks.synchronize, seconds), time.monotonic()
         samplers, losses = count_tokens(parts, done), []
         for step in range(done, config.steps):
+            diagnostics.pause = clock.paused if plan.validates(step + 1) else None
             losses.append(train_step(parts, samplers, step))
             done = step + 1
 
@@ -225,6 +226,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
 
             recent, losses = ranks.sum(torch.stack(losses)).tolist(), []
             row = {"step": done, "train_seconds": clock.read(), "tokens": plan.tokens(done), "train_loss": recent[-1]}
+            row |= diagnostics.read()
             if plan.validates(done):
                 with clock.paused():
                     row["val_loss"] = validate(parts, step)
@@ -233,6 +235,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
             if wrecked or (saving and any(ranks.max(not parts.model.is_finite()))):
                 at = min(broken, default=done)
                 record.log({"step": at, "train_seconds": clock.read(), "tokens": plan.tokens(at), "train_loss": None})
+                record.add(blew_up=diagnostics.culprit(at - 1 if broken else at))
                 return "diverged", 1
             record.log(row)
 
@@ -305,6 +308,7 @@ def train(config: Config, ranks: Ranks) -> int:
             record.log({"step": 0, "train_seconds": 0.0, "tokens": 0, "val_loss": validate(parts, 0)})
 
         status, exit_status = timed_loop(parts, record, path, done, seconds)
+        record.add(diagnostics_seconds=round(router.diagnostics.seconds, 3))
         record.finish(status, warm_up_seconds=warm_up_seconds, peak_memory_bytes=memory.peak_bytes(ranks.device))
     return exit_status
 

@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 from torch.profiler import profile
 
 STEP = "step"
-PHASES = ("data", "forward", "backward", "optimizer ", "communication")
+PHASES = ("data", "forward", "backward", "optimizer ", "communication", "diagnostics")
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")  # not "gpu_user_annotation", which spans the gaps too
 PRODUCTS = (
     "aten::mm",

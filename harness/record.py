@@ -13,7 +13,7 @@ from .config_files import settings, to_yaml
 from .progress import Progress, say
 from .run_folder import DIVERGED, MIXED, RULE, THEN, RunFolder, followed_by
 from .source import ARCHIVE, Source, listing
-from .summary import outcome, verdict
+from .summary import cause, outcome, verdict
 from .tracker import Tracker
 
 
@@ -25,6 +25,8 @@ class NoRecord:
     def ran_with(self, engine: Mapping[str, str]) -> None: ...
 
     def log(self, row: dict[str, Any]) -> None: ...
+
+    def add(self, **facts: Any) -> None: ...
 
     def summarise(self, status: str = "interrupted") -> None: ...
 
@@ -86,6 +88,10 @@ class Record(NoRecord):
         self.progress.show(row, line)
         self.tracker.log(row)
 
+    def add(self, **facts: Any) -> None:
+        """For the summary."""
+        self.facts |= facts
+
     def summarise(self, status: str = "interrupted") -> None:
         """Put the record so far on disk."""
         if self.rows:
@@ -115,7 +121,7 @@ class Record(NoRecord):
         self.progress.close()
         self.facts |= facts
         if status == "diverged":
-            self.folder.log.write(f"{DIVERGED}{self.rows[-1]['step']}\n")
+            self.folder.log.write(f"{DIVERGED}{self.rows[-1]['step']}. {cause(self.facts.get('blew_up'))}\n")
         self.summarise(status)
         self.tracker.finish({key: value for key, value in self.summary.items() if key != "modules"})  # paths stay here
         self.summarise(status)  # again, now that `wall_seconds` is whole

@@ -51,11 +51,23 @@ def resume_advice(folder: Path) -> str:
     return f"To resume{where}:\n  {shlex.join([*words, place])}"
 
 
+def cause(blew_up: Mapping[str, Any] | None) -> str:
+    """Why a run diverged, from that entry of its summary."""
+    if not blew_up:
+        return "The loss blew up. Try a lower learning rate."
+    name, step, gain, blown = (blew_up[key] for key in ("parameter", "step", "gain", "blown"))
+    size = "a norm that is not finite" if gain is None else f"a gain of {gain:.3g}"
+    if not blown:
+        return f"The loss blew up before any parameter; the largest was {name}, with {size}. Try a lower learning rate."
+    others = f", as did {blown - 1} more" if blown > 1 else ""
+    return f"{name} blew up first, to {size} at step {step}{others}. Try a lower learning rate for it."
+
+
 def verdict(summary: Mapping[str, Any], folder: Path, rows: Sequence[Mapping[str, Any]] = ()) -> str:
     """How a run ended, and where it is. `rows` are its metrics."""
     steps, target, place = summary["steps"], summary["target_loss"], shlex.quote(str(folder))
     if summary["status"] == "diverged":
-        return f"Diverged at step {steps}: the loss blew up. Try a lower learning rate.\nRun folder: {place}"
+        return f"Diverged at step {steps}. {cause(summary.get('blew_up'))}\nRun folder: {place}"
     if summary["status"] == "interrupted":
         return f"Interrupted and saved at step {steps}. {resume_advice(folder)}"
     loss, seconds = summary["val_loss"], summary["train_seconds"]

@@ -12,6 +12,7 @@ from torch.profiler import record_function
 from .choice import BUILT_IN, choose
 from .collectives import Collectives, wait
 from .config import ROLES, OptimConfig
+from .diagnostics import Diagnostics
 from .groups import Treatment, treatments
 from .products import choose_kernel
 from .route import Route, Wrapper, gathered
@@ -25,7 +26,7 @@ from .vetting import vet
 class Router:
     """`parameters` maps each name to its parameter and role.
 
-    Matrix products may use `dtype`, and gradients and weights travel in it.
+    Matrix products may use `dtype`, and gradients and weights travel in it. To `diagnose` is to feed `diagnostics`.
 
     On several ranks, all start from the same weights and each one's gradients are its share of the whole: they are
     summed, not averaged. All ranks then make the same calls. Only `whole_weights` makes their weights exact and equal.
@@ -38,6 +39,7 @@ class Router:
         *,
         collectives: Collectives | None = None,
         dtype: torch.dtype = torch.float32,
+        diagnose: bool = False,
     ) -> None:
         config.check()
         self.config, self._collectives, self._dtype = config, collectives or Collectives(), dtype
@@ -51,6 +53,7 @@ class Router:
             if mine := {name: (self._parameters[name], it) for name, it in self._treatments.items() if it.role == role}:
                 self._add(role, mine)
         self._trails = [Trail(config, route.choice.role, route.shards) for route in self._routes]
+        self.diagnostics = Diagnostics(self._routes, list(parameters), self._collectives, diagnose)
         self._schedules = {role: config.schedule_of(role) for role in ROLES}
         self._squared_norm, self._scaled, self._reported = _squared_norm, _scaled, set[str]()
         self.warmup_steps = max([2] + [getattr(route.optimizer, "warmup_steps", 0) for route in self._routes])
@@ -123,6 +126,7 @@ class Router:
 
         One role is updated while the next one's gradients, and the last one's weights, are on the way.
         """
+        self.diagnostics.begin(step, lr_factor(self.config.schedule, step, steps) * lr_scale)
         with record_function("communication"):
             for route in self._routes:
                 route.exchange.start_reduce()
@@ -133,11 +137,12 @@ class Router:
         for route, trail in zip(self._routes, self._trails, strict=True):
             if not self.config.clip:
                 route.exchange.finish_reduce()
-            schedule = self._schedules[route.choice.role]
-            with record_function(f"optimizer {route.choice.role}: {route.choice.name}"):
+            schedule, span = self._schedules[route.choice.role], f"optimizer {route.choice.role}: {route.choice.name}"
+            with self.diagnostics.around(route), record_function(span):
                 trail.before_step(step)
                 momentum = partial(momentum_at, schedule, step=step, steps=steps)
                 route.step(lr_factor(schedule, step, steps) * lr_scale, momentum, step / steps)
+            with record_function(span):
                 trail.after_step(step, steps)
             route.exchange.start_gather()
         for route in self._routes:
@@ -166,6 +171,7 @@ class Router:
         owned = [shard.local for route in self._routes for shard in route.shards if shard.local.grad is not None]
         grads = [cast(Tensor, piece.grad) for piece in owned]
         squares = self._collectives.sum(self._squared_norm(grads, self._device))
+        self.diagnostics.clipped(squares, self.config.clip)
         for piece, grad in zip(owned, self._scaled(grads, squares, self.config.clip), strict=True):
             piece.grad = grad
 
@@ -187,6 +193,7 @@ class Router:
             route.reset()
         for trail in self._trails:
             trail.live.clear()
+        self.diagnostics.reset()
         self._clear_gradients()
 
     def state_dict(self) -> dict[str, Tensor]:

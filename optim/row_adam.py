@@ -10,6 +10,8 @@ from torch.optim.optimizer import ParamsT
 from .base import Group, Optimizer, State, zeros
 from .limits import OptimError
 
+Moments = tuple[Tensor, Tensor]  # a gradient's row ids, which may repeat, and each one's mean(g²)
+
 
 class RowAdam(Optimizer):
     """One second moment for each row, and no momentum. For each row w that the gradient names, with g its sum:
@@ -35,15 +37,22 @@ class RowAdam(Optimizer):
             variance = self.state_of(param, group)["variance"]
             # torch.distributed.checkpoint makes the state by a step on dense zeros, at a rate of 0.
             if group["lr"] or cast(Tensor, param.grad).is_sparse:
-                self.accelerate(_move)(group, param, variance, *rows_of(param.grad), *self.scalars(param, group["lr"]))
+                arguments = group, param, variance, *rows_of(param.grad), *self.scalars(param, group["lr"])
+                self.row_moments[param] = self.accelerate(_move)(*arguments)
+
+    @property
+    def row_moments(self) -> dict[Tensor, Moments]:
+        """Each table's from its last step, which spares the diagnostics summing its gradient again."""
+        return vars(self).setdefault("_row_moments", {})  # not part of what is copied or pickled
 
 
-def _move(group: Group, table: Tensor, variance: Tensor, ids: Tensor, values: Tensor, lr: Tensor) -> None:
+def _move(group: Group, table: Tensor, variance: Tensor, ids: Tensor, values: Tensor, lr: Tensor) -> Moments:
     ids, sums, norms = sum_by_row(ids, values.to(variance.dtype), len(table))
     moment = variance.index_select(0, ids).lerp_(norms.square_().div_(table.shape[1]), 1 - group["beta2"])
     variance.scatter_(0, ids, moment)
     scale = -lr / moment.sqrt_().add_(max(group["eps"], 1e-30))
     table.index_add_(0, ids, sums.mul_(scale[:, None]).to(table.dtype))
+    return ids, norms
 
 
 def sum_by_row(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -63,7 +63,7 @@ def test_bf16_keeps_exact_weights_and_resumes_exactly(tmp_path):
 
 
 def count_traffic(trainer, rank):
-    """Notes the larger buffer of each collective in the latest step, at torch.distributed's own door."""
+    """Notes the larger buffer of each collective in the latest plain step, at torch.distributed's own door."""
     train_step, sizes = trainer.train_step, []
 
     def counted(collective):
@@ -76,7 +76,8 @@ def count_traffic(trainer, rank):
     def step(*arguments):
         sizes.clear()
         loss = train_step(*arguments)
-        Path(os.environ["TRAFFIC"], f"{rank}.json").write_text(json.dumps(sizes))
+        if not arguments[0].plan.validates(arguments[2] + 1):  # whose diagnostics stop the clock
+            Path(os.environ["TRAFFIC"], f"{rank}.json").write_text(json.dumps(sizes))
         return loss
 
     for name in COLLECTIVES:
@@ -130,7 +131,9 @@ def test_a_full_size_step_with_sparse_tables_reads_nothing_back(size):
     config = load(["fineweb", "model.ngrams=3", "optim.embedding.use=row_adam", "optim.clip=1"])
     with torch.device("meta") as meta:
         model = GPT(config.model, 50257, config.train.seq_len, torch.bfloat16)
-    router = Router(model.roles(), config.optim, collectives=CountedCollectives(size), dtype=torch.bfloat16)
+    router = Router(
+        model.roles(), config.optim, collectives=CountedCollectives(size), dtype=torch.bfloat16, diagnose=True
+    )
     model.use_sparse_gradients(router.sparse)
     stepped, found = [], {}
     for table in model.parameters():  # autograd copies a sparse gradient, and a copy on meta has no rows

@@ -19,19 +19,27 @@ Mask = Tensor | BlockMask | Callable[[Tensor, Tensor, Tensor, float], Tensor] | 
 
 @dataclass
 class KVCache:
-    """One layer's keys and values so far, each [rows, heads, time, head_dim]."""
+    """One layer's keys and values so far, each [rows, heads, time, head_dim], with room for more after them."""
 
     keys: Tensor | None = None
     values: Tensor | None = None
     pointer_keys: Tensor | None = None  # in the last layer's: the copy pointer's, [rows, time, size]
+    length: int = 0
 
     def __len__(self) -> int:
-        return 0 if self.keys is None else self.keys.size(2)
+        return self.length
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        self.keys = k if self.keys is None else torch.cat([self.keys, k], dim=2)
-        self.values = v if self.values is None else torch.cat([self.values, v], dim=2)
-        return self.keys, self.values
+        start, self.length = self.length, self.length + k.size(2)
+
+        def stored(old: Tensor | None, new: Tensor) -> Tensor:
+            if old is None or old.size(2) < self.length:
+                old = F.pad(new[:, :, :0] if old is None else old[:, :, :start], (0, 0, 0, 2 * self.length - start))
+            old[:, :, start : self.length] = new
+            return old
+
+        self.keys, self.values = stored(self.keys, k), stored(self.values, v)
+        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
 
 
 def visibility(documents: Tensor, window: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
@@ -76,6 +84,11 @@ def attend(
 
     Keys and values may have fewer heads, each of which serves a run of the queries' heads.
     """
+    if q.size(2) == 1 < k.size(2) and (mask is None or isinstance(mask, Tensor)):
+        # Decoding: the newest token sees every key, and its heads that share keys pass for further queries.
+        first = (k.size(2) - 1) // span * span if span and mask is None else 0
+        queries, k, v = q.reshape(*k.shape[:2], -1, q.size(3)), k[:, :, first:], v[:, :, first:]
+        return F.scaled_dot_product_attention(queries, k, v, mask, scale=scale).reshape(*q.shape[:3], -1)
     if (group := q.size(1) // k.size(1)) > 1:  # repeated, so that every route takes them
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     if mask is None and 0 < span < q.size(2):

@@ -25,11 +25,23 @@ def frequency_bands(targets: np.ndarray) -> dict[str, np.ndarray]:
 
 
 @torch.no_grad()
-def total_loss(model: GPT, inputs: np.ndarray, targets: np.ndarray, window: int) -> float:
-    """Summed cross-entropy of [rows, time] targets, leaving out those of -1."""
-    rows, device = max(1, PASS_TOKENS // inputs.shape[1]), model.head.weight.device
-    x, y = (torch.from_numpy(array).to(device).split(rows) for array in (inputs, targets))
-    return sum(model.score(*batch, window).item() for batch in zip(x, y, strict=True))
+def total_losses(
+    model: GPT, inputs: np.ndarray, targets: np.ndarray, window: int, parts: Sequence[np.ndarray]
+) -> list[float]:
+    """The summed cross-entropy of each part of the [rows, time] `targets`. A part is a mask of that shape."""
+    rows, device, totals = max(1, PASS_TOKENS // inputs.shape[1]), model.head.weight.device, [0.0] * len(parts)
+    for first in range(0, len(inputs), rows):
+        ids, wanted, *masks = (torch.from_numpy(a[first : first + rows]).to(device) for a in (inputs, targets, *parts))
+        if not len(used := torch.stack(masks).any((0, 1)).nonzero()):
+            continue
+        ids, wanted, *masks = (t[:, : int(used[-1]) + 1] for t in (ids, wanted, *masks))
+        x = model.features(ids, window)
+        copies = model.copies(x, ids, wanted)
+        for i, at in enumerate(masks):
+            if at.any():
+                its = None if copies is None else copies[at][None]
+                totals[i] += model.loss(x[at][None], wanted[at][None], None, its).item()
+    return totals
 
 
 @torch.no_grad()

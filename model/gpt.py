@@ -180,7 +180,7 @@ class GPT(Model):
         return self.kernels.attention.capacity(tokens, self.config.attention_span, separator)
 
     def mask(self, documents: Tensor, window: int, start: int, segments: int) -> Mask:
-        if not (self.config.document_mask or window or start or segments):
+        if not (self.config.document_mask or window or segments or 0 < start < documents.size(1) - 1):
             return None
         window = min(window or self.context, self.context)
         return self.kernels.attention.mask(documents, window, self.config.attention_span, segments, start)

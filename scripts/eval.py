@@ -4,7 +4,6 @@ With neither --text nor --hellaswag, the text is the run's own validation slice.
 """
 
 __lazy_modules__ = [
-    "numpy",
     "tqdm",
     "gpt_speedrun.data",
     "gpt_speedrun.data.hellaswag",
@@ -22,7 +21,6 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from gpt_speedrun.data import open_corpus, read_tokens
@@ -32,7 +30,7 @@ from gpt_speedrun.harness.device import tune_process
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
-from gpt_speedrun.model.evaluate import ending_losses, frequency_bands, total_loss
+from gpt_speedrun.model.evaluate import ending_losses, frequency_bands, total_losses
 from gpt_speedrun.scripts.export import Trained, load
 
 
@@ -66,15 +64,15 @@ def score_text(trained: Trained, args: Namespace) -> dict[str, float]:
             raise UsageError(f"the validation text has changed since {args.run} was trained; name some with --text")
         inputs, targets = corpus.val_rows()
         targets.ravel()[args.limit or targets.size :] = -1
-    nats, scored = total_loss(model, inputs, targets, config.train.windows[-1]), targets[targets >= 0]
+    bands = frequency_bands(targets) if args.by_frequency else {}
+    totals = total_losses(model, inputs, targets, config.train.windows[-1], [*bands.values()] or [targets >= 0])
+    nats, scored = sum(totals), targets[targets >= 0]
     figures = {"tokens": len(scored), "loss": nats / len(scored)}
     if args.text or not tokenizer.refusal:  # bytes can be counted only by the tokenizer that made the ids
         size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
         figures["bits_per_byte"] = nats / math.log(2) / max(size, 1)
-    if args.by_frequency:
-        for band, chosen in frequency_bands(targets).items():
-            nats = total_loss(model, inputs, np.where(chosen, targets, -1), config.train.windows[-1])
-            figures |= {f"{band}_tokens": int(chosen.sum()), f"{band}_loss": nats / int(chosen.sum())}
+    for (band, chosen), total in zip(bands.items(), totals, strict=False):
+        figures |= {f"{band}_tokens": int(chosen.sum()), f"{band}_loss": total / int(chosen.sum())}
     return figures
 
 

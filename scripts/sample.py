@@ -11,7 +11,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from gpt_speedrun.harness.errors import UsageError
-from gpt_speedrun.model.generate import generate
+from gpt_speedrun.model.generate import generate, lay_out_for_decoding
 from gpt_speedrun.scripts.export import load
 
 
@@ -21,6 +21,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
     parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest (default: all)")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
     parser.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")
 
 
@@ -30,11 +31,14 @@ def run(args: Namespace) -> None:
             raise UsageError(
                 f"--{option.replace('_', '-')} is {getattr(args, option)}; it must be 0 or more, such as 1"
             )
+    if not 0 < args.top_p <= 1:
+        raise UsageError(f"--top-p is {args.top_p}; it must be above 0 and at most 1, such as 0.9")
 
     model, tokenizer, config = load(args.run, command="sample")
+    lay_out_for_decoding(model)
 
     prompt = [tokenizer.end_of_text, *tokenizer.encode(args.prompt)]
-    tokens = generate(model, prompt, config.train.windows[-1], args.temperature, args.top_k, args.seed)
+    tokens = generate(model, prompt, config.train.windows[-1], args.temperature, args.top_k, args.seed, args.top_p)
     document = takewhile(lambda token: token != tokenizer.end_of_text, islice(tokens, args.tokens))
     print(args.prompt, end="", flush=True)
     for text in iterdecode((tokenizer.decode_bytes([token]) for token in document), "utf-8", "replace"):

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from forking import Run
+from hypothesis import given
+from hypothesis import strategies as st
 from running import TINY, summary
 
 from gpt_speedrun import scripts
@@ -15,7 +17,7 @@ from gpt_speedrun.configs.schema import MISTAKES
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.harness.profile import STEP, idle_share
 from gpt_speedrun.model.evaluate import BANDS, ending_losses, frequency_bands, predicted_counts
-from gpt_speedrun.model.generate import generate
+from gpt_speedrun.model.generate import chances, generate, lay_out_for_decoding
 from gpt_speedrun.scripts.export import load
 
 
@@ -45,10 +47,29 @@ def test_greedy_sampling_follows_the_full_forward_pass_and_outlasts_the_context(
     assert tokens == list(islice(generate(model, ids[:4], window=8, top_k=1, seed=5), 40))
 
 
+@given(st.integers(0, 99), st.floats(0.1, 3), st.integers(0, 25), st.floats(0.01, 0.99) | st.just(1.0))
+def test_top_k_and_top_p_keep_the_likeliest_tokens_one_by_one(seed, temperature, top_k, top_p):
+    logits = np.random.default_rng(seed).normal(size=20).astype(np.float32)
+    ranked, wanted = np.argsort(-logits)[: top_k or None], np.zeros(20)
+    for token, chance in zip(ranked, torch.tensor(logits[ranked] / temperature).double().softmax(0), strict=True):
+        wanted[token] = chance if wanted.sum() < top_p or top_p == 1 else 0
+    got = chances(logits, temperature, top_k, top_p)
+    np.testing.assert_allclose(got / got.sum(), wanted / wanted.sum(), atol=1e-5)
+
+
+def test_draws_follow_the_models_distribution(trained):
+    model = load(trained).model
+    wanted = model.logits(torch.tensor([[5, 6]]))[0, -1].softmax(0).numpy()
+    lay_out_for_decoding(model)
+    drawn = np.bincount([next(generate(model, [5, 6], seed=seed)) for seed in range(600)], minlength=len(wanted))
+    assert abs(drawn.cumsum() / 600 - wanted.cumsum()).max() < 0.08  # Kolmogorov's bound at 0.1%
+
+
 def test_a_seed_repeats_a_sample(trained, command):
     first, again, other = (command("sample", trained, "--prompt", "déf ", "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert first.startswith("déf ")
+    assert command("sample", trained, "--top-p", 1e-9) == command("sample", trained, "--temperature", 0)
 
 
 def test_eval_repeats_the_runs_own_validation(trained, command):

@@ -42,6 +42,7 @@ from gpt_speedrun.harness.trials import Trials, fingerprint
 from gpt_speedrun.model.evaluate import predicted_counts
 from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.hints import set_unigram_bias
+from gpt_speedrun.model.ngrams import Place, tables_at
 from gpt_speedrun.model.sampler import Candidates, CandidateSampler
 from gpt_speedrun.optim import Router
 from gpt_speedrun.optim.collectives import Collectives
@@ -73,7 +74,7 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
     """Open the data, and build the model and its optimizers."""
     device.tune_process(config.train.deterministic)
     source = Source(ROOT)
-    memory.refuse_oversize(config.model.least_parameters(config.data.vocab_size), config.train, ranks)
+    memory.refuse_oversize(config.model.least_parameters(config.data.vocab_size, ranks.size), config.train, ranks)
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
     begun = nodes.common_summary(ranks, config.run.dir)
     corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say, begun)
@@ -83,21 +84,20 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
         ranks.agree({"their code": source.fingerprint(), "train.precision": dtype, "train.compile": compiled})
         ranks.agree({"their training data": corpus.train_fingerprint, "their validation data": corpus.val_fingerprint})
         torch.manual_seed(config.seed)
-        with ranks.device:
+        most_rows = -(-max(stage.rows for stage in plan.stages) // ranks.size)  # that a rank reads in a step
+        with ranks.device, tables_at(Place(ranks.rank, ranks.size, most_rows * config.train.seq_len)):
             network = config.model.plain() if config.train.plain else config.model
             model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype)
         model.end_of_text = corpus.end_of_text
         plain = probe.plain_view(model)
         router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype, diagnose=True)
         model.use_sparse_gradients(router.sparse)
-        weight_bytes = sum(p.nbytes for p in model.parameters())
-        micro_rows = memory.micro_rows(config.train, ranks.device, weight_bytes, model.bytes_per_token())
+        micro_rows = memory.micro_rows(config.train, ranks.device, model.weight_bytes(), model.bytes_per_token())
 
         trials, graphs = Trials(ranks, cache_folder() / "trials", fingerprint(ROOT)), Graphs()
-        rows = min(micro_rows, -(-max(stage.rows for stage in plan.stages) // ranks.size))  # in the largest pass
         blocks = device.choose_blocks(config.train, ranks.device)
         tuned = ranks.device.type == "cuda" and not config.train.plain
-        model.accelerate(compiled, config.train.windows, rows, blocks, trials.choose)
+        model.accelerate(compiled, config.train.windows, min(micro_rows, most_rows), blocks, trials.choose)
         router.accelerate(compiled and tuned, graphs.capture, trials.choose if tuned else None)
         trials.engine |= {"compile": ("blocks" if blocks else "whole") if compiled else "off", "graphs": "off"}
         captured = graphs.capture(partial(passes, model), differentiates=model.parameters())
@@ -164,9 +164,11 @@ def validate(parts: Parts, step: int) -> float:
     share = split(range(len(inputs)), ranks.size)[ranks.rank]
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
     with router.whole_weights():
-        for rows in (share[i : i + size] for i in range(0, len(share), size)):
+        for i in range(*ranks.max(-(-len(share) // size))):  # all ranks take part in each fetch
+            rows = share[i * size : (i + 1) * size]
             filler = ((0, size - len(rows)), (0, 0))
             x, y = np.pad(inputs[rows], filler), np.pad(targets[rows], filler, constant_values=-1)
+            router.fetch_exact(model.table_rows(torch.from_numpy(x)))
             ids, scored = device.send(x, ranks.device), device.send(y, ranks.device)
             total += model.score(ids, scored, stage.window, model.segments(x))
     return ranks.sum(total).item() / corpus.val_tokens
@@ -198,10 +200,12 @@ def warm_up(parts: Parts) -> None:
 def save(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> None:
     record.note(parts.router.notices())
     record.summarise()  # the logs reach the disk first, so that they are never behind a checkpoint
-    with parts.router.whole_weights():
-        state = checkpoint.Checkpoint(done, seconds, parts.model.state_dict(), parts.router.state_dict())
-        state.probe = parts.ranks.on_first(lambda: probe.outputs(parts.plain)) or {}
-        parts.ranks.on_first(lambda: checkpoint.save(path, state, parts.config.train.keep_checkpoints))
+    config, ranks, _, _, model, router, *_ = parts
+    with router.whole_weights():
+        state = checkpoint.Checkpoint(done, seconds, model.own_weights(), router.state_dict())
+        router.fetch_exact(model.table_rows(probe.tokens(model)))
+        state.probe = ranks.on_first(lambda: probe.outputs(parts.plain)) or {}
+        checkpoint.save(path, state, config.train.keep_checkpoints, ranks, model.shares())
 
 
 def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: float) -> tuple[str, int]:
@@ -265,7 +269,7 @@ def facts(parts: Parts) -> dict[str, Any]:
     return {
         "world_size": ranks.size,
         "routes": router.routes,
-        "parameters": sum(p.numel() for p in model.parameters()),
+        "parameters": model.parameter_count(),
         "precision": str(model.dtype).removeprefix("torch."),
         "flops_per_token": plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates)),
         **corpus.facts(),
@@ -284,7 +288,7 @@ def train(config: Config, ranks: Ranks) -> int:
         if previous and previous["status"] != "interrupted":
             say(f"This run has already ended, and is left as it is.\n{verdict(previous, path)}")
             return int(previous["status"] == "diverged")
-        saved = checkpoint.resume(path, ranks, parts.plain, router.read_state, warn)
+        saved = checkpoint.resume(path, ranks, parts.plain, router, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
 
         record = Record(folder, config, parts.source, about, done) if folder else NoRecord()

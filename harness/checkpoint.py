@@ -2,13 +2,18 @@
 
 Weights are keyed `model/<parameter>` and optimizer state `optim/<parameter>/<name>`, whatever the number of ranks.
 The model's outputs on the probe are `probe/<output>`.
+
+A sharded table's entries have no rows in that file. They are in a folder beside it, in files of the same kind, which
+are all on disk before it takes its name: see `table_files`.
 """
 
 import json
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +22,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from . import probe, table_files
 from .errors import UsageError
 from .files import replacing
-from .probe import load_checked
 from .ranks import Ranks
 from .source import original_code_advice
 
-FORMAT = 2
+FORMAT, WITH_TABLES = 2, 3
+ALONE = Ranks(0, 1, torch.device("cpu"))
 PARTS = ("model", "optim", "probe")
 
 
@@ -38,6 +44,19 @@ class Checkpoint:
     model: dict[str, Tensor]
     optim: dict[str, Tensor]
     probe: dict[str, Tensor] = field(default_factory=dict)
+    cuts: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # the first rows of each sharded table's parts, and its end
+
+    def entries(self) -> dict[str, Tensor]:
+        return {f"{part}/{name}": tensor for part in PARTS for name, tensor in getattr(self, part).items()}
+
+    def add(self, entries: Mapping[str, Tensor]) -> "Checkpoint":
+        for key, tensor in entries.items():
+            part, _, name = key.partition("/")
+            if part in PARTS:
+                getattr(self, part)[name] = tensor
+        return self
 
 
 def checksum(facts: str, tensors: Mapping[str, Tensor]) -> str:
@@ -55,23 +74,45 @@ def saved_steps(run: Path) -> dict[int, Path]:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    parts = {part: getattr(checkpoint, part) for part in PARTS}
-    tensors = {f"{part}/{name}": t.detach().cpu().contiguous() for part in parts for name, t in parts[part].items()}
-    facts = json.dumps({"format": FORMAT, "step": checkpoint.step, "train_seconds": checkpoint.train_seconds})
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in checkpoint.entries().items()}
+    tables = {"format": WITH_TABLES, "cuts": checkpoint.cuts} if checkpoint.cuts else {}
+    facts = json.dumps({"format": FORMAT, "step": checkpoint.step, "train_seconds": checkpoint.train_seconds} | tables)
     path.parent.mkdir(exist_ok=True)
     try:
-        with replacing(path) as partial:
-            save_file(tensors, partial, {"checkpoint": facts, "crc32": checksum(facts, tensors)})
-            partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        with replacing(path) as file:
+            save_file(tensors, file, {"checkpoint": facts, "crc32": checksum(facts, tensors)})
+            file.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
     except (SafetensorError, OSError) as error:
         raise OSError(f"could not write {path} ({error}); earlier checkpoints are whole") from None
 
 
-def save(run: Path, checkpoint: Checkpoint, keep: int) -> None:
-    """Add `checkpoint` to a run, and only then delete all but the newest `keep`."""
-    write(run / "checkpoints" / f"step_{checkpoint.step:06}.safetensors", checkpoint)
-    for old in [file for step, file in saved_steps(run).items() if step <= checkpoint.step][keep:]:
-        old.unlink()
+def save(
+    run: Path, checkpoint: Checkpoint, keep: int, ranks: Ranks = ALONE, shares: table_files.Shares | None = None
+) -> None:
+    """Add rank 0's `checkpoint` to a run, and only then delete all but the newest `keep`.
+
+    Each rank's `checkpoint` has its own rows of the tables in `shares`.
+    """
+    path = run / "checkpoints" / f"step_{checkpoint.step:06}.safetensors"
+    blank = partial(Checkpoint, checkpoint.step, ranks.share(checkpoint.train_seconds))
+    if shares:
+        own, cuts = checkpoint.entries(), {name: share.cuts for name, share in shares.items()}
+        table_files.write_parts(path, own, shares, ranks, lambda file, part: write(file, blank({}, {}).add(part)))
+        empty = {
+            key: t.new_empty(0, *t.shape[1:]) for name in shares for key, t in table_files.by_rows(own, name).items()
+        }
+        checkpoint = blank({}, {}, cuts=cuts).add(own | empty)
+
+    def first() -> None:
+        write(path, checkpoint)
+        for old in [file for step, file in saved_steps(run).items() if step <= checkpoint.step][keep:]:
+            old.unlink()
+        for folder in set(run.glob("checkpoints/step_*.tables")) - set(
+            map(table_files.folder_of, saved_steps(run).values())
+        ):
+            shutil.rmtree(folder)
+
+    ranks.on_first(first)
 
 
 def name_in_format_2(name: str) -> str:
@@ -80,7 +121,8 @@ def name_in_format_2(name: str) -> str:
     return re.sub(r"(/blocks\.\d+\.)(up|down)\b", r"\1mlp.\2", name)
 
 
-def read(path: Path) -> Checkpoint:
+def read_file(path: Path) -> Checkpoint:
+    """With no rows of sharded tables."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -89,20 +131,51 @@ def read(path: Path) -> Checkpoint:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedCheckpoint(f"{path} is cut short or is not a checkpoint ({error})") from None
-    if version > FORMAT:
-        raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade gpt-speedrun")
+    if version > WITH_TABLES:
+        raise UsageError(
+            f"{path} has format {version}, and this release reads up to {WITH_TABLES}; upgrade gpt-speedrun"
+        )
     if metadata.get("crc32") != checksum(metadata["checkpoint"], tensors):
         raise DamagedCheckpoint(f"{path} does not match its checksum")
     if version == 1:
         tensors = {name_in_format_2(name): t for name, t in tensors.items()}
-    model, optim, probe = (
-        {name.removeprefix(f"{part}/"): t for name, t in tensors.items() if name.startswith(f"{part}/")}
-        for part in PARTS
+    return Checkpoint(step, seconds, {}, {}, cuts=facts.get("cuts", {})).add(tensors)
+
+
+def read_part(checkpoint: Checkpoint, file: Path) -> dict[str, Tensor]:
+    if not file.exists():
+        raise DamagedCheckpoint(f"{file} is missing")
+    part = read_file(file)
+    if (part.step, part.train_seconds) != (checkpoint.step, checkpoint.train_seconds):
+        raise DamagedCheckpoint(f"{file} is part of another checkpoint")
+    return part.entries()
+
+
+def with_rows(saved: Checkpoint, path: Path, ranks: Ranks, shares: table_files.Shares) -> Checkpoint:
+    """Adds this rank's rows of the tables in `shares`, and all the rows of any other."""
+    bounds = {
+        name: shares[name].bounds if name in shares else [0, *cuts[-1:] * ranks.size]
+        for name, cuts in saved.cuts.items()
+    }
+    return saved.add(
+        table_files.read_parts(path, saved.entries(), saved.cuts, bounds, ranks, partial(read_part, saved))
     )
-    return Checkpoint(step, seconds, model, optim, probe)
 
 
-def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
+def read(path: Path) -> Checkpoint:
+    """All of it, in the host's memory."""
+    return with_rows(read_file(path), path, ALONE, {})
+
+
+def read_and_check(path: Path) -> Checkpoint:
+    """As `read_file`, once each part of its tables has been found whole."""
+    saved = read_file(path)
+    for *_, file in table_files.parts(path, saved.cuts):
+        read_part(saved, file)
+    return saved
+
+
+def read_latest(run: Path, say: Callable[[str], None], read: Callable[[Path], Checkpoint] = read) -> Checkpoint | None:
     """The newest whole checkpoint of a run, or None if it has saved none."""
     paths = list(saved_steps(run).values())
     for path in paths:
@@ -115,27 +188,34 @@ def read_latest(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def resume(
-    run: Path, ranks: Ranks, model: Any, check_state: Callable[[dict[str, Tensor]], object], say: Callable[[str], None]
-) -> Checkpoint | None:
+def resume(run: Path, ranks: Ranks, model: Any, router: Any, say: Callable[[str], None]) -> Checkpoint | None:
     """The newest whole checkpoint, read by rank 0 and sent to all. Damaged ones after it are set aside.
 
-    It must first pass its probe on `model`, a plain view, which leaves its weights in rank 0's model, and its
-    optimizer state must pass `check_state`. A refusal leaves the folder as it was.
+    It must first pass its probe on `model`, a plain view, which leaves its weights in the model, and its optimizer
+    state must fit `router`. A refusal leaves the folder as it was. A rank gets only its own rows of sharded tables.
     """
-
-    def first() -> Checkpoint | None:
-        if latest := read_latest(run, say):
-            with original_code_advice(run, "train"):
-                load_checked(model, latest.model, latest.probe)
-                check_state(latest.optim)
-        for step, path in saved_steps(run).items():
-            if latest and step > latest.step:  # or it would count among those kept
-                path.replace(path.with_suffix(".damaged"))
-        return latest
-
-    saved = ranks.on_first(first)
-    if (position := ranks.share((saved.step, saved.train_seconds) if saved else None)) is None:
+    latest = ranks.on_first(lambda: read_latest(run, say, read_and_check))
+    if (facts := ranks.share((latest.step, latest.train_seconds, latest.cuts) if latest else None)) is None:
         return None
-    weights, optim = (saved.model, saved.optim) if saved else ({}, {})
-    return Checkpoint(*position, ranks.share_tensors(weights), ranks.share_tensors(optim))
+    step, seconds, cuts = facts
+    saved = Checkpoint(step, seconds, {}, {}, cuts=cuts).add(ranks.share_tensors(latest.entries() if latest else {}))
+    with_rows(saved, saved_steps(run)[step] if latest else run, ranks, model.shares())
+
+    def load() -> None:
+        with original_code_advice(run, "train"):
+            model.load_weights(saved.model)
+            router.read_state(saved.optim)
+
+    def check() -> None:
+        with original_code_advice(run, "train"):
+            probe.check(model, saved.probe)
+        for later, path in saved_steps(run).items():
+            if later > step:  # or it would count among those kept
+                path.replace(path.with_suffix(".damaged"))
+
+    ranks.on_first(load)  # which alone can say where the run's own code is
+    if cuts and ranks.rank:
+        load()
+    router.fetch_exact(model.table_rows(probe.tokens(model)))
+    ranks.on_first(check)
+    return saved

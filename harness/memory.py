@@ -19,14 +19,14 @@ PLANNED_CARD = 79 * 2**30  # what `plan` takes a card to hold: an 80 GB H100
 TOO_LARGE = "can't allocate memory|bad_alloc|size calculation overflowed"  # in PyTorch's errors on a CPU
 
 
-def micro_rows(config: TrainConfig, device: torch.device, weight_bytes: int, bytes_per_token: int) -> int:
-    """The most rows that go through the model at once."""
+def micro_rows(config: TrainConfig, device: torch.device, weight_bytes: tuple[int, int], bytes_per_token: int) -> int:
+    """The most rows that go through the model at once. The second of `weight_bytes` is of sharded tables."""
     tokens = config.micro_tokens or CPU_MICRO_TOKENS
     if config.micro_tokens is None and device.type != "cpu":
         # From the card's size, not from what is free now, so that a resumed run makes the same choice.
         card = PLANNED_CARD if device.type == "meta" else torch.cuda.get_device_properties(device).total_memory
         # Weights, gradients, two moments and exchange buffers make five copies.
-        room = card - 5 * weight_bytes - GPU_RESERVE
+        room = card - 5 * weight_bytes[0] - weight_bytes[1] - GPU_RESERVE
         if config.graphs and not config.plain:  # they keep their activations' memory, and validation needs its own
             room //= 2
         rows = max(1, int(0.8 * room) // bytes_per_token // config.seq_len)
@@ -41,7 +41,7 @@ def refuse_oversize(parameters: int, config: TrainConfig, ranks: Ranks) -> None:
     room = card or host // 2  # on a CPU, gradients or a checkpoint's copy take as much again
     if 4 * parameters > room:
         raise UsageError(
-            f"out of memory: the model has at least {parameters:,} parameters, and at most {room // 4:,} fit; "
+            f"out of memory: a rank would hold at least {parameters:,} parameters, and at most {room // 4:,} fit; "
             "lower model.width, model.layers or model.ngram_rows"
         )
     if 8 * config.batch_tokens * max(config.batch_ramp) > host * ranks.size:

@@ -24,20 +24,24 @@ def plain_view(model: Any) -> Any:
     return view.eval()
 
 
+def tokens(model: Any) -> Tensor:
+    length, end_of_text = min(model.context, TOKENS), model.vocab_size - 1
+    ids = ((torch.arange(length) ** 2 // 3 % 97) ** 3 % end_of_text)[None]  # few distinct tokens, so that n-grams recur
+    ids[:, length // 3] = end_of_text
+    return ids
+
+
 @torch.no_grad()
 def outputs(model: Any) -> dict[str, Tensor]:
     """Evenly spaced values of each output. The features show a change that a head near zero would hide."""
-    length, end_of_text = min(model.context, TOKENS), model.vocab_size - 1
-    position = torch.arange(length, device=next(model.parameters()).device)
-    ids = ((position**2 // 3 % 97) ** 3 % end_of_text)[None]  # few distinct tokens, so that n-grams recur
-    ids[:, length // 3] = end_of_text
+    ids = tokens(model).to(model.head.weight.device)
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
         with torch.autocast(ids.device.type, enabled=False):
             whole = {
                 "features": model.features(ids),
-                "windowed": model.features(ids, length // 4),
+                "windowed": model.features(ids, ids.size(1) // 4),
                 "logits": model.logits(ids[:, :LOGIT_TOKENS]),
             }
     finally:
@@ -48,6 +52,10 @@ def outputs(model: Any) -> dict[str, Tensor]:
 def load_checked(model: Any, weights: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
     """Load `weights` into a plain model, and refuse unless it gives the `saved` outputs. Old checkpoints have none."""
     model.load_weights(weights)
+    check(model, saved)
+
+
+def check(model: Any, saved: Mapping[str, Tensor]) -> None:
     now = outputs(model) if saved else {}
     for name, then in saved.items():
         if now[name].shape != then.shape or (now[name] - then).norm() > TOLERANCE * then.norm():

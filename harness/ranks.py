@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -100,6 +101,22 @@ class Ranks:
         tensors = tensors or {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layouts.items()}
         for tensor in tensors.values():
             dist.broadcast(tensor, 0)
+        return tensors
+
+    def hand_over(self, tensors: dict[str, Tensor], sender: int, receiver: int) -> dict[str, Tensor]:
+        """The sender's `tensors`, on the receiver's host. Only these two call this."""
+        if sender == receiver:
+            return tensors
+        box: list[Any] = [{name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}]
+        if self.rank == sender:
+            dist.send_object_list(box, receiver, device=torch.device("cpu"))
+            for tensor in tensors.values():
+                dist.send(tensor.cpu(), receiver)
+            return {}
+        dist.recv_object_list(box, sender, device=torch.device("cpu"))
+        tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in box[0].items()}
+        for tensor in tensors.values():
+            dist.recv(tensor, sender)
         return tensors
 
     def agree(self, facts: Mapping[str, object]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .config import ModelError
+from .ngrams import NgramTables, Place, Share, tables_at
 
 
 class Model(nn.Module):
@@ -20,9 +21,26 @@ class Model(nn.Module):
         device = next(self.parameters()).device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(seed)
-            fresh = type(self)(*self.arguments)
+            with tables_at(Place(device="meta")):  # there may be no room for a second copy
+                fresh = type(self)(*self.arguments)
         for old, new in zip(*([*model.parameters(), *model.buffers()] for model in (self, fresh)), strict=True):
-            old.copy_(new)
+            if hasattr(old, "share"):
+                old.zero_()
+            else:
+                old.copy_(new)
+
+    def shares(self) -> dict[str, Share]:
+        """Of the sharded tables, by name."""
+        return {name: p.share for name, p in self.named_parameters() if hasattr(p, "share")}
+
+    def parameter_count(self) -> int:
+        """Over all ranks."""
+        return sum(p.share.cuts[-1] * p.size(1) if hasattr(p, "share") else p.numel() for p in self.parameters())
+
+    def weight_bytes(self) -> tuple[int, int]:
+        """On this rank: of all but the sharded tables, and of those."""
+        tables = sum(self.get_parameter(name).nbytes for name in self.shares())
+        return sum(p.nbytes for p in self.parameters()) - tables, tables
 
     def roles(self) -> dict[str, tuple[nn.Parameter, str]]:
         """Each parameter by name, with the role by which a router picks its optimizer.
@@ -42,6 +60,8 @@ class Model(nn.Module):
         """Give these tables, and no others, gradients that hold only the rows that were read."""
         self.sparse = set(names)
         for name, module in self.named_modules():
+            if isinstance(module, NgramTables):
+                module.sparse = [f"{name}.{i}" in self.sparse for i in range(len(module))]
             if isinstance(module, nn.Embedding):
                 module.sparse = f"{name}.weight" in self.sparse
                 if module.sparse:  # a compiled graph cannot give a sparse gradient
@@ -62,7 +82,20 @@ class Model(nn.Module):
     def is_finite(self) -> bool:
         return all(p.detach().sum().isfinite() for p in self.parameters())
 
+    def own_weights(self) -> dict[str, Tensor]:
+        """The `state_dict`, with only this rank's own rows of a sharded table."""
+        weights = self.state_dict()
+        return weights | {name: weights[name][: len(share.own)] for name, share in self.shares().items()}
+
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """A sharded table may be given whole, or as `own_weights` has it."""
+        weights, own = dict(weights), self.own_weights()
+        for name, share in self.shares().items():
+            if name in weights and len(weights[name]) == share.cuts[-1]:
+                weights[name] = weights[name][share.own.start : share.own.stop]
+            if name in weights and weights[name].shape == own[name].shape:
+                own[name].copy_(weights[name])
+                weights[name] = self.get_parameter(name)
         try:
             self.load_state_dict(weights)
         except RuntimeError as error:

@@ -72,6 +72,12 @@ class ModelConfig:
     ngrams: int = 3
     # Rows of each n-gram table.
     ngram_rows: int = 131072
+    # Multiply each n-gram's row by one of this many fixed ±1 vectors, picked by another hash, such as 8192; 0 is off.
+    ngram_signs: int = 0
+    # Let each rank hold and save only its own rows of the n-gram tables. They must train with row_adam.
+    ngram_sharded: bool = False
+    # Store sharded tables in bf16, which halves them and rounds each update.
+    ngram_bf16: bool = False
     # For each n up to this, show the model what followed the last n tokens earlier in the row; 0 is off.
     recall: int = 0
     # Show the model the sum of the row's tokens so far.
@@ -131,15 +137,16 @@ class ModelConfig:
     def epsilon(self) -> float:
         return self.norm_eps or (1e-5 if self.norm.startswith("layer") else 1e-6)
 
-    def least_parameters(self, vocab_size: int) -> int:
-        """A lower bound that takes no time or memory to find."""
+    def least_parameters(self, vocab_size: int, ranks: int = 1) -> int:
+        """A lower bound on what a rank holds, with one in bf16 as a half. It takes no time or memory to find."""
         tables = vocab_size * (self.width + self.value_embeddings * self.kv_width)
-        tables += (self.ngrams - 1) * self.ngram_rows * self.width
+        rows = self.ngram_rows // (ranks * (1 + self.ngram_bf16)) if self.ngram_sharded else self.ngram_rows
+        tables += (self.ngrams - 1) * rows * self.width + (self.ngrams > 1) * self.ngram_signs * self.width // 4
         tables += self.position_rows * self.width if self.positions == "learned" else 0
         return tables + self.layers * self.width * 2 * (self.attention_width + self.kv_width + self.mlp_width)
 
     def check(self) -> None:
-        optional = ["value_embeddings", "ngrams", "recall", "attention_span", "pointer"]
+        optional = ["value_embeddings", "ngrams", "ngram_signs", "recall", "attention_span", "pointer"]
         optional += ["kv_heads", "position_rows", "rope_theta"]
         for key in ("layers", "width", "head_dim", "ngram_rows", "pointer_window", "pointer_val_window", *optional):
             value, least = getattr(self, key), 0 if key in optional else 1
@@ -151,6 +158,8 @@ class ModelConfig:
         for key, example in examples.items():
             if (number := getattr(self, key)) is not None and not number > 0:
                 raise ModelError(f"model.{key} is {number}; it must be positive, such as {example}")
+        if self.ngram_bf16 and not self.ngram_sharded:
+            raise ModelError("model.ngram_bf16 is for sharded tables; model.ngram_sharded=true would work")
         if self.kv_heads and self.heads % self.kv_heads:
             raise ModelError(f"model.kv_heads={self.kv_heads} does not divide the {self.heads} heads; 1 would work")
         if self.rope_theta and self.key_offset:

@@ -13,12 +13,13 @@ from .attention import KVCache, Mask
 from .base import Model
 from .config import ModelConfig
 from .first_values import vary_with_depth
-from .hints import Hints, ngram_hashes
+from .hints import Hints
 from .kernels.choice import Kernels
 from .kernels.cross_entropy import softcap
 from .kernels.rotary import rotary_angles
 from .layers import GPT2_STD, Block, Linear, Norm, normal, scalars
 from .loss import chunk_loss, head_loss
+from .ngrams import Found, NgramTables, ngram_hashes
 from .pointer import Pointer
 from .sampler import Candidates
 
@@ -29,7 +30,7 @@ class Embedded(NamedTuple):
     """What is looked up for each position: [rows, time, width] from each table."""
 
     inputs: list[Tensor]
-    ngrams: list[Tensor]
+    ngrams: Found
     values: list[Tensor]
     hints: list[tuple[Tensor, Tensor]]
 
@@ -47,7 +48,7 @@ class GPT(Model):
         positions = max(context, config.position_rows)
         self.position = normal(positions, width, std=std) if config.positions == "learned" else None
         self.values = nn.ParameterList(normal(rows, config.kv_width, std=0.1) for _ in range(config.value_embeddings))
-        self.ngrams = nn.ParameterList(normal(config.ngram_rows, width, std=0) for _ in range(config.ngrams - 1))
+        self.ngrams = NgramTables(config, width)
         self.hints = Hints(config)
         self.input_norm = Norm(config) if config.zero_init else nn.Identity()
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
@@ -97,7 +98,8 @@ class GPT(Model):
 
         tied = [F.embedding(ids[:, start:], self.head.weight)] if self.token is None else []
         hints = self.hints.find(ids, hashes, documents, self.head.weight, start)
-        return Embedded(tied + read("token", "position"), read("ngrams"), read("values"), hints)
+        ngrams = self.ngrams.find([index[f"ngrams.{i}"] for i in range(len(self.ngrams))], ids, start)
+        return Embedded(tied + read("token", "position"), ngrams, read("values"), hints)
 
     def trunk(
         self, embedded: Embedded, angles: Tensor, mask: Mask, caches: list[KVCache] | None, kernels: Kernels
@@ -115,7 +117,7 @@ class GPT(Model):
         hints = self.hints.directions(embedded.hints, self.dtype)
         x0 = self.input_norm(sum(embedded.inputs[1:], embedded.inputs[0]))
         x, x0 = self.hints.add_to_input(x0, hints).to(self.dtype), x0.to(self.dtype)
-        ngrams = sum(embedded.ngrams[1:], embedded.ngrams[0]).to(self.dtype) if embedded.ngrams else x0
+        ngrams = self.ngrams.combine(embedded.ngrams, self.dtype) if embedded.ngrams else x0
         return x, x0, ngrams, [values.to(self.dtype) for values in embedded.values] or [x0], hints
 
     def skip(self, x: Tensor, weight: Tensor, earlier: Tensor) -> Tensor:
@@ -162,12 +164,11 @@ class GPT(Model):
 
     def table_rows(self, ids: Tensor, hashes: list[Tensor] | None = None) -> dict[str, Tensor]:
         """Where each table is read for `ids` [rows, time], by parameter name. The ids may be on any device."""
-        hashes = hashes or ngram_hashes(ids, self.config.ngrams)
         index = {} if self.token is None else {"token": ids}
         if self.position is not None:
             index["position"] = torch.arange(ids.size(1), device=ids.device)[None]
         index |= {f"values.{i}": ids for i in range(len(self.values))}
-        index |= {f"ngrams.{i}": hashes[i + 1] % len(table) for i, table in enumerate(self.ngrams)}
+        index |= {f"ngrams.{i}": rows for i, rows in enumerate(self.ngrams.rows(ids, hashes))}
         others = self.sparse - index.keys()  # any of whose rows may be read
         return index | {name: torch.arange(len(self.get_parameter(name)), device=ids.device) for name in others}
 

@@ -13,19 +13,11 @@ from torch import Tensor, nn
 
 from .config import ModelConfig
 from .kernels.rotary import rms
+from .ngrams import HASH_MODULUS
 
-HASH_MULTIPLIER, HASH_MODULUS = 1_000_003, 2**31 - 1
 BIAS_INPUT = 2.0  # what the head's first column is multiplied by, under `unigram_bias`
 TOPIC_STRIDE = 8  # tokens between updates of the topic
 GATE_SCALE = 0.05  # the gates sum over the width, so they would otherwise outrun the plain weights beside them
-
-
-def ngram_hashes(ids: Tensor, longest: int) -> list[Tensor]:
-    """For each n up to `longest`, a hash of the n tokens that end at each position."""
-    hashes = [ids]
-    for _ in range(longest - 1):  # an n-gram's hash extends that of the (n-1)-gram which ends one token earlier
-        hashes.append((F.pad(hashes[-1] + 1, (1, -1)) * HASH_MULTIPLIER + ids) % HASH_MODULUS)
-    return hashes
 
 
 def successors(hashes: Tensor, ids: Tensor) -> Tensor:

@@ -38,6 +38,10 @@ class RowAdamConfig:
     beta2: float = 0.8
     # Added to the root of the second moment.
     eps: float = 1e-10
+    # Decay the second moment at every step instead, touched or not, and make up for its start at zero, as Adam does.
+    decay_idle: bool = False
+    # Each step shrinks a touched row by lr times this, in the entries that the step already shrinks.
+    weight_decay: float = 0.0
 
 
 @dataclass

@@ -4,7 +4,7 @@ All that depends on the optimizer goes by what its class declares: see `base.Opt
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache
 from typing import Any, cast
@@ -18,7 +18,7 @@ from .collectives import Collectives
 from .exchange import Exchange, FlatExchange
 from .groups import Treatment
 from .row_exchange import RowExchange
-from .sharding import RowShard, Shard, balance
+from .sharding import OwnRows, RowShard, Shard, balance
 from .stacked import matrix_shape
 from .state import LAYOUT, counters, pack, unpack
 
@@ -54,7 +54,12 @@ class Route:
 
     def _shard(self, params: Mapping[str, Tensor]) -> list[Any]:
         if self.choice.role not in ("hidden", "vector") and getattr(self.choice.kind, "row_wise", False):
-            return [RowShard(name, param, self.collectives) for name, param in params.items()]
+            return [
+                OwnRows(name, param, self.collectives.rank)
+                if hasattr(param, "share") and self.collectives.size > 1
+                else RowShard(name, param, self.collectives)
+                for name, param in params.items()
+            ]
         # The cost of a matrix optimizer goes as a matrix's size times its shorter side.
         owners = balance([param.numel() * min(matrix_shape(param)) for param in params.values()], self.collectives.size)
         return [Shard(name, params[name], self.collectives.rank, its) for name, its in zip(params, owners, strict=True)]
@@ -64,7 +69,7 @@ class Route:
         if self.collectives.size == 1:
             return Exchange(self.shards, sparse)
         if self.choice.role == "vector" or dtype.itemsize > 2:  # vectors are few, and some are used unrounded
-            dtype = self.shards[0].param.dtype
+            dtype = base.state_dtype(self.shards[0].param)
         return (RowExchange if sparse else FlatExchange)(self.shards, self.collectives, dtype)
 
     def _build(self) -> None:
@@ -160,8 +165,8 @@ class Route:
         return saved
 
     def gather_state(self) -> dict[str, Tensor]:
-        """Collective. Rank 0 gets all the state, the same for any number of ranks, and the others nothing."""
-        return gathered(self.own_state(), self.collectives)
+        """Collective. See `gathered`."""
+        return gathered(self.own_state(), self.shards, self.collectives)
 
     def read_state(self, flat: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
         """This rank's part of `flat`, checked and ready for `load_state`."""
@@ -203,10 +208,13 @@ class Route:
         self.exchange.round()
 
 
-def gathered(own: Mapping[str, Mapping[str, Tensor]], collectives: Collectives) -> dict[str, Tensor]:
-    """Every rank's `own` entries of each piece, on rank 0, keyed "<name>/<key>"."""
+def gathered(
+    own: Mapping[str, Mapping[str, Tensor]], shards: Sequence[Shard], collectives: Collectives
+) -> dict[str, Tensor]:
+    """Every rank's `own` entries of each piece, on rank 0, keyed "<name>/<key>". Those of `OwnRows` stay put."""
     parts: dict[str, list[Tensor]] = {}
-    for owned in collectives.gather(own):
+    kept = {shard.name: own[shard.name] for shard in shards if isinstance(shard, OwnRows)}
+    for owned in [kept, *collectives.gather({name: own[name] for name in own if name not in kept})]:
         for name, entries in owned.items():
             for key, tensor in entries.items():
                 parts.setdefault(f"{name}/{key}", []).append(tensor)

@@ -11,13 +11,15 @@ from torch.profiler import record_function
 
 from .choice import BUILT_IN, choose
 from .collectives import Collectives, wait
-from .config import ROLES, OptimConfig
+from .config import ROLES, OptimConfig, OptimError
 from .diagnostics import Diagnostics
 from .groups import Treatment, treatments
 from .products import choose_kernel
 from .route import Route, Wrapper, gathered
 from .row_adam import by_rows, rows_of, sum_by_row
+from .row_exchange import RowExchange
 from .schedule import lr_factor, momentum_at
+from .sharding import OwnRows, whole_size
 from .stacked import matrix_shape
 from .trail import Trail
 from .vetting import vet
@@ -65,6 +67,15 @@ class Router:
         for _, it in params.values():
             if lacking := [key for key, value in it.settings(settings).items() if value and key not in settings]:
                 raise choice.refusal(f"has no {lacking[0]} for optim.groups to set")
+        shards = role not in ("hidden", "vector") and all(
+            getattr(choice.kind, can, 0) for can in ("row_wise", "takes_sparse")
+        )
+        for name, (param, it) in params.items():
+            if hasattr(param, "share") and not (shards and settings["lr"] and it.lr_scale):
+                raise OptimError(
+                    f"{name} is sharded, so it must train with row_adam and cannot be frozen; "
+                    "model.ngram_sharded=false would work"
+                )
         self.routes[role], self._lr[role] = choice.name, settings["lr"]
         if getattr(choice.kind, "takes_sparse", False):
             self.sparse += params
@@ -76,7 +87,7 @@ class Router:
         rows, longest = [("role", "optimizer", "lr", "tensors", "parameters", "")], max(map(len, self.routes.values()))
         for it in sorted(dict.fromkeys(self._treatments.values()), key=lambda it: ROLES.index(it.role)):
             names = [name for name in self._treatments if self._treatments[name] == it]
-            lr, size = self._lr[it.role] * it.lr_scale, sum(self._parameters[name].numel() for name in names)
+            lr, size = self._lr[it.role] * it.lr_scale, sum(whole_size(self._parameters[name]) for name in names)
             changes = it.changes() | vars(getattr(self.config, it.role).schedule)
             notes = [f"{key}={value}" for key, value in changes.items() if value is not None]
             notes += [", ".join(names[:2]) + ", ..." * (len(names) > 2)] * (it != Treatment(it.role))
@@ -113,6 +124,12 @@ class Router:
         with record_function("communication"):
             for route in self._routes:
                 route.exchange.fetch(rows)
+
+    @torch.no_grad()
+    def fetch_exact(self, rows: Mapping[str, Tensor]) -> None:
+        """The same for a pass that only scores, unrounded. `whole_weights` has brought all but sharded tables."""
+        if shards := [shard for route in self._routes for shard in route.shards if isinstance(shard, OwnRows)]:
+            RowExchange(shards, self._collectives, torch.float32).fetch(rows)
 
     def observe(self, probabilities: Tensor) -> None:
         """Takes this rank's prediction mass over the vocabulary, for softmax Muon, once in each step."""
@@ -153,12 +170,14 @@ class Router:
     def whole_weights(self) -> Iterator[None]:
         """Inside this, every rank has the weights to score and to save, exactly. Training goes on as if it had not.
 
-        They are the owners' weights, before any look-ahead, and blended with any average.
+        They are the owners' weights, before any look-ahead, and blended with any average. A sharded table stays
+        with its owners: see `fetch_exact`.
         """
         with ExitStack() as readouts:
             for trail in self._trails:
                 readouts.enter_context(trail.readout())
-            wait([work for r in self._routes for s in r.shards for work in self._collectives.broadcast(s.weights)])
+            shards = [shard for route in self._routes for shard in route.shards if not isinstance(shard, OwnRows)]
+            wait([work for shard in shards for work in self._collectives.broadcast(shard.weights)])
             yield
         for route in self._routes:
             route.exchange.round()
@@ -197,9 +216,14 @@ class Router:
         self._clear_gradients()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """All state, keyed "<parameter name>/<state key>" and the same for any world size. Empty except on rank 0."""
+        """All state, keyed "<parameter name>/<state key>" and the same for any world size. Empty except on rank 0.
+
+        Of a sharded table, though, each rank has the state of its own rows, and `load_state_dict` takes the same.
+        """
         parts = [route.gather_state() for route in self._routes]
-        parts += [gathered(t.own_state(self._collectives.rank), self._collectives) for t in self._trails if t.live]
+        parts += [
+            gathered(t.own_state(self._collectives.rank), t.shards, self._collectives) for t in self._trails if t.live
+        ]
         return {key: value for part in parts for key, value in part.items()}
 
     def read_state(self, flat: Mapping[str, Tensor]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Adam for embedding tables, at a cost in proportion to the rows that a batch touched."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -21,23 +21,41 @@ class RowAdam(Optimizer):
 
     Other rows, and their v, stay as they are. There is no bias correction, so a row's first step is its largest.
     Gradients must be sparse, as from `nn.Embedding(..., sparse=True)`.
+
+    Record 92 of modded-nanogpt adds two things. With `decay_idle`, v first decays for the steps that the row missed,
+    and η is multiplied by √(1 − β₂ᵗ). `weight_decay` λ also takes ηλw from the entries where g and w agree in sign.
     """
 
     row_wise = takes_sparse = True
     compiles = False  # every new number of rows would compile again
 
-    def __init__(self, params: ParamsT, lr: float = 0.1, *, beta2: float = 0.8, eps: float = 1e-10) -> None:
-        super().__init__(params, {"lr": lr, "beta2": beta2, "eps": eps})
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.1,
+        *,
+        beta2: float = 0.8,
+        eps: float = 1e-10,
+        decay_idle: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "beta2": beta2, "eps": eps, "decay_idle": decay_idle, "weight_decay": weight_decay}
+        )
 
     def initial_state(self, param: Tensor, group: Group) -> State:
-        return {"variance": zeros(param, len(param))}
+        idle = {"step": 0, "touched": zeros(param, len(param))} if group["decay_idle"] else {}  # each row's last step
+        return {"variance": zeros(param, len(param))} | idle
 
     def update(self, group: Group, params: list[Tensor]) -> None:
         for param in params:
-            variance = self.state_of(param, group)["variance"]
+            state = self.state_of(param, group)
             # torch.distributed.checkpoint makes the state by a step on dense zeros, at a rate of 0.
             if group["lr"] or cast(Tensor, param.grad).is_sparse:
-                arguments = group, param, variance, *rows_of(param.grad), *self.scalars(param, group["lr"])
+                if group["decay_idle"]:
+                    state["step"] += 1
+                numbers = self.scalars(param, group["lr"], *([state["step"]] if group["decay_idle"] else []))
+                arguments = group, param, state["variance"], state.get("touched"), *rows_of(param.grad), *numbers
                 self.row_moments[param] = self.accelerate(_move)(*arguments)
 
     @property
@@ -46,12 +64,28 @@ class RowAdam(Optimizer):
         return vars(self).setdefault("_row_moments", {})  # not part of what is copied or pickled
 
 
-def _move(group: Group, table: Tensor, variance: Tensor, ids: Tensor, values: Tensor, lr: Tensor) -> Moments:
+def _move(
+    group: Group,
+    table: Tensor,
+    variance: Tensor,
+    touched: Tensor | None,
+    ids: Tensor,
+    values: Tensor,
+    lr: Tensor,
+    step: Any = None,
+) -> Moments:
     ids, sums, norms = sum_by_row(ids, values.to(variance.dtype), len(table))
-    moment = variance.index_select(0, ids).lerp_(norms.square_().div_(table.shape[1]), 1 - group["beta2"])
-    variance.scatter_(0, ids, moment)
-    scale = -lr / moment.sqrt_().add_(max(group["eps"], 1e-30))
-    table.index_add_(0, ids, sums.mul_(scale[:, None]).to(table.dtype))
+    moment, beta2, rate = variance.index_select(0, ids), group["beta2"], lr
+    if touched is not None:
+        moment *= beta2 ** (step - 1 - touched.index_select(0, ids))
+        touched.scatter_(0, ids, step.expand_as(moment))
+        rate = lr * (1 - beta2**step).sqrt()
+    variance.scatter_(0, ids, moment.lerp_(norms.square_().div_(table.shape[1]), 1 - beta2))
+    change = sums.mul_((-rate / moment.sqrt_().add_(max(group["eps"], 1e-30)))[:, None])
+    if group["weight_decay"]:
+        rows = table.index_select(0, ids)
+        change.addcmul_(rows.masked_fill_(change * rows >= 0, 0), lr, value=-group["weight_decay"])
+    table.index_add_(0, ids, change.to(table.dtype))
     return ids, norms
 
 

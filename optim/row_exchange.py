@@ -1,7 +1,7 @@
 """Moves only the rows of sparse tables that a step reads, and never makes the host wait for the device.
 
 The rows follow from the tokens, so the hosts work them out and tell each other how many they want. Every message
-then has its exact size. A rank's copy of another's row is out of date until it is fetched.
+then has its exact size. A rank's copy of another's row is out of date, or absent, until it is fetched.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .base import state_dtype
 from .collectives import Collectives, wait
 from .exchange import Exchange
-from .row_adam import by_rows, rows_of
+from .row_adam import by_rows
 from .sharding import RowShard
 
 Counts = list[list[int]]  # rows, by table and then by rank
@@ -30,7 +31,7 @@ class RowExchange(Exchange):
 
     def fetch(self, rows: Mapping[str, Tensor]) -> None:
         """A table that `rows` leaves out is fetched whole."""
-        rows = {s.name: rows[s.name] if s.name in rows else torch.arange(len(s.param)) for s in self.shards}
+        rows = {s.name: rows[s.name] if s.name in rows else torch.arange(s.bounds[-1]) for s in self.shards}
         self.batch = max(rows[shard.name].numel() for shard in self.shards)
         wanted = [rows[shard.name].unique() for shard in self.shards]  # sorted, and so in order of their owners
         cuts = [torch.searchsorted(ids, torch.tensor(s.bounds)) for s, ids in zip(self.shards, wanted, strict=True)]
@@ -45,27 +46,25 @@ class RowExchange(Exchange):
             (ids.pin_memory() if device.type == "cuda" else ids).to(device, non_blocking=True) for ids in wanted
         ]
         self.asked = self._swap(self.wanted, self.wanted_counts, self.asked_counts)
-        answers = [s.param.detach()[ids].to(self.dtype) for s, ids in zip(self.shards, self.asked, strict=True)]
+        answers = [s.local[ids - s.first_row].to(self.dtype) for s, ids in zip(self.shards, self.asked, strict=True)]
         answers = self._swap(answers, self.asked_counts, self.wanted_counts)
         for shard, ids, values, cut in zip(self.shards, self.wanted, answers, cuts, strict=True):
-            start, end = cut[self.collectives.rank :][:2].tolist()
-            for others in (slice(start), slice(end, None)):  # this rank's own rows stay exact
-                shard.param.detach().index_copy_(0, ids[others], values[others].to(shard.param.dtype))
+            shard.receive(ids, values, slice(*cut[self.collectives.rank :][:2].tolist()))
 
     def start_reduce(self) -> None:
         sums = []
         for shard, wanted in zip(self.shards, self.wanted, strict=True):
-            total = shard.local.new_zeros(len(wanted), shard.local.size(1))
-            if shard.param.grad is not None:
-                ids, values = rows_of(shard.param.grad)
-                total.index_add_(0, torch.searchsorted(wanted, ids), values)
+            total = shard.local.new_zeros(len(wanted), shard.local.size(1), dtype=state_dtype(shard.local))
+            if (grad := shard.sparse_gradient(wanted)) is not None:
+                total.index_add_(0, grad[0], grad[1].to(total.dtype))
             sums.append(total.to(self.dtype))
         self.grads = self._swap(sums, self.wanted_counts, self.asked_counts)
 
     def finish_reduce(self) -> None:
         """The optimizer gets a lasting buffer, padded with zeros for rows that it has anyway. A full one grows."""
         for shard, asked, grad in zip(self.shards, self.asked, self.grads, strict=True):
-            if not (count := len(asked)):
+            if not (count := len(asked)):  # the optimizer must still count the step
+                shard.local.grad = by_rows(asked, grad.to(shard.local.dtype), shard.local.shape)
                 continue
             if (key := (shard.name, self.batch)) not in self.held or len(self.held[key][0]) < count:
                 size = int(HEADROOM * count)

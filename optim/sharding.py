@@ -6,12 +6,14 @@ works for any number of parameters on any number of ranks.
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .collectives import Collectives
 from .limits import OptimError
+from .row_adam import rows_of
 
 
 def balance(costs: Sequence[float], ranks: int) -> list[int]:
@@ -57,3 +59,49 @@ class RowShard(Shard):
 
     def pieces(self, whole: Tensor) -> dict[int, Tensor]:
         return {owner: whole[start:end] for owner, (start, end) in enumerate(pairwise(self.bounds))}
+
+    def receive(self, ids: Tensor, rows: Tensor, own: slice) -> None:
+        """Takes the `rows` that have these sorted `ids`. Those in `own` are this rank's, which stay exact."""
+        for others in (slice(own.start), slice(own.stop, None)):
+            self.param.detach().index_copy_(0, ids[others], rows[others].to(self.param.dtype))
+
+    def sparse_gradient(self, fetched: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Each of its rows' place among the ids that were `fetched`, and their values."""
+        if self.param.grad is None:
+            return None
+        ids, values = rows_of(self.param.grad)
+        return torch.searchsorted(fetched, ids), values
+
+
+class OwnRows(RowShard):
+    """A table of which this rank has only its own rows, as `param`. The model's parameter is `table`.
+
+    That has an attribute `share`, with each rank's `bounds`. After its own rows, `table` has room for `copies` of those
+    that a batch reads, and the model finds them by their sorted ids in `share.fetched`.
+    """
+
+    def __init__(self, name: str, table: Any, rank: int) -> None:
+        self.table, self.rank, self.bounds, self.fetched = table, rank, table.share.bounds, table.share.fetched
+        self.first_row, end = self.bounds[rank : rank + 2]
+        own, self.copies = table.detach().split([end - self.first_row, len(self.fetched)])
+        Shard.__init__(self, name, own, rank)
+
+    def pieces(self, whole: Tensor) -> dict[int, Tensor]:
+        return {self.rank: whole}
+
+    def receive(self, ids: Tensor, rows: Tensor, own: slice) -> None:
+        if len(ids) > len(self.fetched):
+            raise OptimError(f"a step reads {len(ids)} rows of {self.name}, which has room for {len(self.fetched)}")
+        self.fetched.fill_(self.bounds[-1])[: len(ids)] = ids
+        self.copies[: len(ids)] = rows
+
+    def sparse_gradient(self, fetched: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self.table.grad is None:
+            return None
+        slots, values = rows_of(self.table.grad)
+        return slots - len(self.param), values
+
+
+def whole_size(param: Any) -> int:
+    """Its elements on all ranks together."""
+    return param.share.bounds[-1] * param.size(1) if hasattr(param, "share") else param.numel()

@@ -9,6 +9,7 @@ __lazy_modules__ = [
     "gpt_speedrun.harness",
     "gpt_speedrun.harness.progress",
     "gpt_speedrun.model.gpt",
+    "gpt_speedrun.model.ngrams",
 ]
 
 import shlex
@@ -30,6 +31,7 @@ from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.run_folder import CONFIG, WEIGHTS, summary_if_any
 from gpt_speedrun.harness.source import Source, original_code_advice
 from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.model.ngrams import Place, tables_at
 
 
 class Trained(NamedTuple):
@@ -41,6 +43,7 @@ class Trained(NamedTuple):
 def load(folder: str | Path, device: str | None = None, command: str = "eval") -> Trained:
     """The model in an export or in a run folder's newest checkpoint, in fp32, on the GPU if there is one.
 
+    Sharded tables stay in the host's memory.
     The config's `optim` is the default, whatever trained the model. A refusal shows how to run `command` instead.
     """
     folder = user_path(folder)
@@ -61,7 +64,7 @@ def load(folder: str | Path, device: str | None = None, command: str = "eval") -
     if not exported and saved.step < config.train.steps:
         warn(f"{folder} has not finished; this is its checkpoint at step {saved.step} of {config.train.steps}")
         config.train.windows = [Plan(config.train, config.data.vocab_size, 1).stage(saved.step - 1).window]
-    with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")):
+    with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")), tables_at(Place(device="cpu")):
         model = GPT(config.model, config.data.vocab_size, config.train.seq_len).eval()
     tokenizer = run_tokenizer(config.data, summary_if_any(folder), folder)
     model.end_of_text = tokenizer.end_of_text

@@ -8,6 +8,7 @@ __lazy_modules__ = [
     "torch",
     "gpt_speedrun.harness.memory",
     "gpt_speedrun.model.gpt",
+    "gpt_speedrun.model.ngrams",
     "gpt_speedrun.optim.collectives",
     "gpt_speedrun.optim.router",
 ]
@@ -21,6 +22,7 @@ from gpt_speedrun.configs.schema import Config, load
 from gpt_speedrun.harness.memory import GPU_RESERVE, micro_rows
 from gpt_speedrun.harness.plan import Plan, micro_batches
 from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.model.ngrams import Place, tables_at
 from gpt_speedrun.optim.collectives import CountedCollectives
 from gpt_speedrun.optim.router import Router
 from gpt_speedrun.scripts._racing import at_least
@@ -46,10 +48,11 @@ def count(config: Config, ranks: int) -> dict[str, int]:
     """The real model and router take the largest step's exchange, on tensors that have a shape and no values."""
     plan, train = Plan(config.train, config.data.vocab_size, ranks), config.train
     dtype, collectives = torch.float32 if train.precision == "fp32" else torch.bfloat16, CountedCollectives(ranks)
-    with torch.device("meta") as meta:
+    most_tokens = -(-max(s.rows for s in plan.stages) // ranks) * train.seq_len
+    with torch.device("meta") as meta, tables_at(Place(0, ranks, most_tokens)):  # rank 0 has the largest share
         model = GPT(config.model, config.data.vocab_size, train.seq_len, dtype)
     router = Router(model.roles(), config.optim, collectives=collectives, dtype=dtype)
-    weight_bytes = sum(p.nbytes for p in model.parameters())
+    weight_bytes = model.weight_bytes()
     most = micro_rows(train, meta, weight_bytes, model.bytes_per_token())
     sizes = [len(rows) for rows in micro_batches(range(max(s.rows for s in plan.stages)), ranks - 1, ranks, most)]
 
@@ -57,9 +60,9 @@ def count(config: Config, ranks: int) -> dict[str, int]:
     rows, gradient_bytes = {}, 0
     for name, p in model.named_parameters():
         if name in router.sparse:
-            distinct = min(len(p), sum(sizes) * train.seq_len)
-            rows[name] = torch.arange(distinct) * len(p) // distinct
-        gradient_bytes += sum(sizes) * train.seq_len * p[0].nbytes if name in rows else p.nbytes
+            size = p.share.cuts[-1] if hasattr(p, "share") else len(p)
+            rows[name] = torch.arange(min(size, most_tokens)) * size // min(size, most_tokens)
+        gradient_bytes += most_tokens * p[0].nbytes if name in rows else p.nbytes
     router.fetch(rows)
     router.observe(torch.empty(model.vocab_size, device=meta))
     router.step(0, train.steps)
@@ -68,10 +71,10 @@ def count(config: Config, ranks: int) -> dict[str, int]:
     tokens = plan.tokens(train.steps)
     return {
         "ranks": ranks,
-        "parameters": sum(p.numel() for p in model.parameters()),
+        "parameters": model.parameter_count(),
         "tokens": tokens,
         "flops": round(tokens * plan.mean(lambda stage: model.flops_per_token(stage.window, stage.candidates))),
-        "bytes_per_rank": weight_bytes + gradient_bytes + router.bytes_held() + activation_bytes + GPU_RESERVE,
+        "bytes_per_rank": sum(weight_bytes) + gradient_bytes + router.bytes_held() + activation_bytes + GPU_RESERVE,
         "collectives": len(collectives.sizes),
         "bytes_exchanged": sum(collectives.sizes),
     }

@@ -74,7 +74,7 @@ def test_the_first_values_are_the_recipes(config):
     stds = {"qkv": reads, "up": reads, "out": writes, "down": writes, "head": 0.02 * gpt2}
     stds |= {"token": 1, "position": 0.02, "values": 0.1, "ngrams": 0}
     values = {"gain": 1, "skip_mix": 1, "ngram_mix": 0.1, "mix": 0.1, "value_mix": 0.5, "shortcut": [1, 0]}
-    for name, p in model.state_dict().items():
+    for name, p in model.requires_grad_(False).named_parameters():
         if p.ndim > 1:
             (std,) = (stds[part] for part in name.split(".") if part in stds)
             assert p.square().mean().sqrt() == pytest.approx(std, rel=0.05), name

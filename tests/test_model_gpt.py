@@ -33,6 +33,7 @@ EVERYTHING = ModelConfig(
     value_embeddings=2,
     ngrams=3,
     ngram_rows=97,
+    ngram_signs=8,
     attention_ratio=1.5,
     attention_span=24,
     key_offset=True,
@@ -50,6 +51,8 @@ ATTENTION_ALONE = replace(EVERYTHING, ngrams=0, recall=0, topic=False, key_offse
 def build(config, context=64, dtype=torch.float32):
     """With no weight at zero, and the same values for a parameter of the same name and shape."""
     model = GPT(config, VOCAB, context, dtype)
+    if model.ngrams.signs is not None:
+        model.ngrams.signs.bernoulli_(0.5, generator=torch.Generator().manual_seed(0)).mul_(2).sub_(1)
     for name, parameter in model.named_parameters():
         parameter.detach().normal_(0, 0.3, generator=torch.Generator().manual_seed(sum(name.encode())))
     return model
@@ -195,6 +198,7 @@ SWITCHES = {
     "value_embeddings": 0,
     "ngrams": 2,
     "ngram_rows": 89,
+    "ngram_signs": 0,
     "softcap": 0.0,
     "attention_ratio": 0.5,
     "attention_span": 0,
@@ -206,7 +210,7 @@ SWITCHES = {
 
 
 def test_every_switch_is_tried():
-    fast_paths = "kernels", "fp8_head", "fp8", "attention"
+    fast_paths = "kernels", "fp8_head", "fp8", "attention", "ngram_sharded", "ngram_bf16"
     in_track3_46 = "uniform_init", "mlp_taper", "gain_split", "score_padding"  # which has tests of its own
     pointer = "pointer", "pointer_window", "pointer_val_window"  # likewise
     published = "rope_theta", "position_rows"  # which are checked against `transformers`

@@ -18,6 +18,12 @@ CASES = {
         *("optim.hidden.use=soap_muon", "optim.hidden.soap_muon.gate=true", "optim.hidden.soap_muon.pin_radius=true"),
         *("optim.lookahead.scale=0.3", "optim.average.blend=0.5", "model.layers=1"),
     ],
+    "sharded": [
+        "model.ngram_sharded=true",
+        "model.pointer=8",
+        "optim.ngram.row_adam.decay_idle=true",
+        "model.layers=1",
+    ],
     # Two passes a step. No sparse tables, whose gradients a GPU joins end to end but a CPU merges.
     "shampoo": ["optim.hidden.use=shampoo", "optim.head.use=adamw", "train.micro_tokens=96", "optim.ngram.use=adamw"],
 }
@@ -89,7 +95,9 @@ def watch_for_misses(trainer, rank):
     trainer.timed_loop = watched
 
 
-@pytest.mark.parametrize(("case", "ranks"), [*((case, 1) for case in CASES), ("muon", 2), ("soap", 2)])
+@pytest.mark.parametrize(
+    ("case", "ranks"), [*((case, 1) for case in CASES if case != "sharded"), ("muon", 2), ("soap", 2), ("sharded", 2)]
+)
 def test_a_captured_step_sees_no_new_address_shape_or_number(case, ranks, tmp_path):
     Run(tmp_path / "eager", *RUN, *CASES[case], "train.graphs=false", ranks=ranks, prepare=as_on_a_gpu).ends_with(0)
     Run(tmp_path / "graphs", *RUN, *CASES[case], ranks=ranks, prepare=watch_for_misses).ends_with(0)

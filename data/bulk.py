@@ -1,53 +1,63 @@
-"""Tokenize a stream of text on every core, to the same ids as tiktoken but several times as fast.
+"""Tokenize a stream of text on every core, to the same ids as the tokenizer's library but several times as fast.
 
-Text repeats its words. Each batch is cut at places where GPT-2's pattern always ends a token, tiktoken encodes
+Text repeats its words. Each batch is cut at places where the tokenizer always ends a token, the library encodes
 each distinct piece once, and the ids are gathered back into order. The heavy steps release the GIL.
 """
 
 __lazy_modules__ = ["pyarrow"]
 
 import os
-import re
+import random
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from itertools import chain
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
 
 from .config import BYTES_VOCAB_SIZE, DataError
-from .cuts import SEPARATOR, Cut, around_documents, around_words
+from .cuts import (
+    SEPARATOR,
+    Cut,
+    around_words,
+    before_documents,
+    before_punctuation,
+    before_spaces,
+    last_pause,
+    last_word_end,
+)
 from .shards import token_type
 from .tokenizer import BYTE_ORDER, MARKER, Tokenizer
 from .tokenizer_file import FileTokenizer
 
-Encode = Callable[[list[bytes]], tuple[np.ndarray, np.ndarray]]  # the ids of some pieces, and how many each has
+Encode = Callable[[list[bytes]], "pa.Array"]  # for each piece, the bytes of its ids
 
 BATCH_BYTES = 1 << 22
 MAX_THREADS = 8  # more would only wait for the one thread that reads
-# Text up to the last place where a document begins, or where a word or number meets whitespace or punctuation.
-_UP_TO_LAST_CUT = re.compile(r".*(?:[^\W_](?=[\s!-/:-@、。，])|.(?=\udcff))", re.DOTALL)
+MOST_KNOWN, LONGEST_KNOWN = 1 << 19, 48  # pieces, and the bytes of one
+_AWKWARD = [*"aZ7.,'(-_/é東。я🙂\n\t\xa0\u0301", "'s", "the", "of", "1234", "\r\n", "\n\n", *" " * 8]
 
 
 def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """The ids of UTF-8 `text`, as arrays of a shard's type, in order. Each SEPARATOR becomes end-of-text."""
-    if isinstance(tokenizer, FileTokenizer):
-        cut, encode = around_documents, partial(_by_library, tokenizer)
+    if isinstance(tokenizer, FileTokenizer) and not tokenizer.as_gpt2:
+        parts, cut, encode = batches(text, last_pause), _finest_cut(tokenizer), partial(_by_library, tokenizer, {})
     elif tokenizer.vocab_size > BYTES_VOCAB_SIZE:
-        cut, encode = around_words, partial(_by_tiktoken, tokenizer)
+        tokenizer = tokenizer.as_gpt2 or tokenizer
+        tokenizer.encode("")  # load it once, before the threads share it
+        parts, cut, encode = batches(text), around_words, partial(_by_tiktoken, tokenizer)
     else:
         table = np.argsort(BYTE_ORDER).astype(np.uint16)
         table[SEPARATOR[0]] = tokenizer.end_of_text
-        yield from (table[np.frombuffer(batch, np.uint8)] for batch in batches(text))
+        yield from (table.take(np.frombuffer(batch, np.uint8)) for batch in batches(text))
         return
-    tokenizer.encode("")  # load it once, before the threads share it
     threads = min(MAX_THREADS, usable_cores())
     pending: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for batch in batches(text):
-            pending.append(pool.submit(_encode_batch, batch, cut, encode))
+        for batch in parts:
+            pending.append(pool.submit(_encode_batch, batch, cut, encode, token_type(tokenizer.vocab_size)))
             if len(pending) > threads:
                 yield pending.popleft().result()
         yield from (job.result() for job in pending)
@@ -57,58 +67,79 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def batches(text: Iterable[bytes]) -> Iterator[bytearray]:
+def batches(text: Iterable[bytes], last_cut: Callable[[bytearray], int] = last_word_end) -> Iterator[bytearray]:
     held = bytearray()
     for part in text:
         for start in range(0, len(part), BATCH_BYTES):
             held += part[start : start + BATCH_BYTES]
             if len(held) >= BATCH_BYTES:
-                batch, cut = held, _last_cut(held)
-                held = batch[cut:]
+                if not (cut := last_cut(held)):
+                    opening = held[:40].removeprefix(SEPARATOR).decode(errors="ignore")
+                    raise DataError(
+                        f"the text from {opening!r} on runs for over {BATCH_BYTES:,} bytes, the limit, "
+                        "with no word ending; break it up"
+                    )
+                batch, held = held, held[cut:]
                 del batch[cut:]
                 yield batch
     if held:
         yield held
 
 
-def _last_cut(text: bytearray) -> int:
-    for start in (max(0, len(text) - 4096), 0):
-        if found := _UP_TO_LAST_CUT.match(text[start:].decode(errors="surrogateescape")):
-            return start + len(found[0].encode(errors="surrogateescape"))
-    opening = text[:40].removeprefix(SEPARATOR).decode(errors="ignore")
-    raise DataError(
-        f"the text from {opening!r} on runs for over {BATCH_BYTES:,} bytes, the limit, with no word ending; break it up"
-    )
+@lru_cache(4)
+def _finest_cut(tokenizer: FileTokenizer) -> Cut:
+    """The finest rule that changes no id in a trial: on awkward text, added tokens, and tokens that it would cut."""
+    awkward = "".join(random.Random(0).choices(_AWKWARD, k=4000))
+    added = [token["content"] for token in tokenizer.spec["added_tokens"] if not token.get("special")]
+    tokens, encode = tokenizer.token_bytes, partial(_by_library, tokenizer, {})
+    ends, dtype = np.cumsum([len(token) + 1 for token in tokens]), token_type(tokenizer.vocab_size)
+    for cut in before_punctuation, before_spaces:
+        crossed = np.unique(np.searchsorted(ends, cut(bytearray(b"\0".join(tokens)))[1:-1], "right"))
+        odd = added + [tokens[at].decode(errors="ignore") for at in crossed[:: 1 + len(crossed) // 1000]]
+        text = bytearray(SEPARATOR + (awkward + "".join(f"a {token} a" for token in odd)).encode())
+        if np.array_equal(*(_encode_batch(text, rule, encode, dtype) for rule in (cut, before_documents))):
+            return cut
+    return before_documents
 
 
-def _encode_batch(text: bytearray, cut: Cut, encode: Encode) -> np.ndarray:
-    pieces = as_array(text, cut(text)).dictionary_encode()
-    ids, lengths = encode(pieces.dictionary.to_pylist())
-    gathered = as_array(ids, ids.itemsize * np.concatenate([[0], np.cumsum(lengths)])).take(pieces.indices)
-    return np.frombuffer(gathered.buffers()[2], ids.dtype, gathered.total_values_length // ids.itemsize)
+def _encode_batch(text: bytearray, cut: Cut, encode: Encode, dtype: np.dtype) -> np.ndarray:
+    pieces = _as_array(text, cut(text)).dictionary_encode()
+    gathered = encode(pieces.dictionary.to_pylist()).take(pieces.indices)
+    return np.frombuffer(gathered.buffers()[2] or b"", dtype, gathered.total_values_length // dtype.itemsize)
 
 
-def as_array(data: bytearray | np.ndarray, bounds: np.ndarray) -> "pa.Array":
+def _as_array(data: bytearray | np.ndarray, bounds: np.ndarray) -> "pa.Array":
     return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
 
 
-def _by_tiktoken(tokenizer: Tokenizer, pieces: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+def _by_tiktoken(tokenizer: Tokenizer, pieces: list[bytes]) -> "pa.Array":
     # No piece holds the marker, which has a cut inside it, so the marker can stand between pieces.
-    joined = MARKER.encode().join([*pieces, b""]).replace(SEPARATOR, b"").decode()
+    # Decoding drops the separator, and what is left of a character that a split went through.
+    joined = MARKER.encode().join([*pieces, b""]).decode(errors="ignore")
     try:
-        ids = tokenizer.encoding.encode_to_numpy(joined, allowed_special={MARKER}).astype(np.uint16)
+        ids = tokenizer.encoding.encode_to_numpy(joined, allowed_special={MARKER})
     except ValueError as error:  # tiktoken's regex gives up on a run of about a million whitespace characters
         raise DataError(f"the text has too long a run of whitespace to tokenize; shorten it ({error})") from None
-    marks = np.flatnonzero(ids == tokenizer.end_of_text)
-    lengths = np.diff(marks, prepend=-1) - 1
     keep = ids != tokenizer.end_of_text
-    keep[marks[lengths == 0]] = True  # the separator, emptied above, keeps its marker as its one id
-    return ids[keep], np.maximum(lengths, 1)
+    marks = np.flatnonzero(~keep)
+    lengths = np.diff(marks, prepend=-1) - 1
+    if SEPARATOR in pieces:  # it keeps its marker as its one id
+        at = pieces.index(SEPARATOR)
+        keep[marks[at]], lengths[at] = True, 1
+    kept = ids[keep].astype(token_type(tokenizer.vocab_size))
+    return _as_array(kept, kept.itemsize * np.concatenate([[0], np.cumsum(lengths)]))
 
 
-def _by_library(tokenizer: FileTokenizer, pieces: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    encoded = tokenizer.encode_each([piece.decode(errors="ignore") for piece in pieces])  # a split may cut a character
-    if SEPARATOR in pieces:
-        encoded[pieces.index(SEPARATOR)] = [tokenizer.end_of_text]
-    ids = np.fromiter(chain.from_iterable(encoded), token_type(tokenizer.vocab_size))
-    return ids, np.fromiter(map(len, encoded), np.int64)
+def _by_library(tokenizer: FileTokenizer, known: dict[bytes, bytes], pieces: list[bytes]) -> "pa.Array":
+    """This library is slow enough to be worth keeping the `known` words from one batch to the next."""
+    encoded = list(map(known.get, pieces))
+    new = [at for at, ids in enumerate(encoded) if ids is None]
+    added = b" " if tokenizer.prepends_space else b""  # which in mid-document stands for the piece's own
+    texts = [pieces[at].removeprefix(added).decode(errors="ignore") for at in new]
+    kind = token_type(tokenizer.vocab_size).char
+    for at, ids in zip(new, tokenizer.encode_each(texts), strict=True):
+        piece = pieces[at]
+        encoded[at] = packed = array(kind, [tokenizer.end_of_text, *ids] if piece[:1] == SEPARATOR else ids).tobytes()
+        if len(piece) <= LONGEST_KNOWN and len(known) < MOST_KNOWN:
+            known[piece] = packed
+    return pa.array(encoded, pa.large_binary())

@@ -24,8 +24,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .bulk import SEPARATOR
 from .config import HUB_PREFIX, DataConfig, DataError
+from .cuts import SEPARATOR
 
 COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 BACKUPS = (".bak", ".orig", ".old")

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .bulk import SEPARATOR, batches
+from .bulk import batches
 from .config import BYTES_VOCAB_SIZE
+from .cuts import SEPARATOR
 from .shards import Shard, Span, read_spans
 from .tokenizer import BYTE_ORDER, LETTERS, gpt2_spec
 from .tokenizer_file import FileTokenizer

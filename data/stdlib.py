@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from .bulk import SEPARATOR
 from .config import DataError
+from .cuts import SEPARATOR
 
 # Left out, so that a loss means the same everywhere: tests, generated tables, what distributions package apart
 # (tkinter, venv), and what Python 3.12 to 3.15 add, drop or move (cgi, pathlib, datetime, profiling).

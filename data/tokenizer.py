@@ -77,6 +77,10 @@ class Tokenizer:
             merges = (folder / "merges.txt").read_text(encoding="utf-8").splitlines()[1:]
         except (OSError, UnicodeError) as error:
             raise DataError(f"{folder} holds no tokenizer: {error}") from None
+        return cls.of_merges(merges)
+
+    @classmethod
+    def of_merges(cls, merges: list[str]) -> "Tokenizer":
         tokenizer = cls(BYTES_VOCAB_SIZE + len(merges))
         tokenizer._merges = merges
         return tokenizer
@@ -85,6 +89,11 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers of one size that give the same ids."""
         return GPT2
+
+    @cached_property
+    def as_gpt2(self) -> "Tokenizer | None":
+        """The same tokenizer as merges over GPT-2's bytes and words, if it is that. tiktoken can then run it."""
+        return self
 
     @cached_property
     def spec(self) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .cache import json_digest, stamp
-from .config import GPT2, HUB_PREFIX, TOKENIZER_FILE, DataError, local_path
-from .tokenizer import MARKER, Tokenizer, added_token, from_letters, hub_file
+from .config import BYTES_VOCAB_SIZE, GPT2, HUB_PREFIX, TOKENIZER_FILE, DataError, local_path
+from .tokenizer import MARKER, Tokenizer, added_token, from_letters, gpt2_spec, hub_file
 
 if TYPE_CHECKING:
     import tokenizers
@@ -35,11 +35,21 @@ class FileTokenizer(Tokenizer):
             added.append(added_token(ids[marker]))
         self.end_of_text, self.vocab_size = ids[marker], max(ids.values()) + 1
         self._pieces = {token: piece for piece, token in ids.items()}
+        first = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
+        self.prepends_space = any(step["type"] == "Prepend" for step in first)  # to any text, even one that has one
 
     @cached_property
     def fingerprint(self) -> str:
         parts = [self.spec.get(key) for key in ("normalizer", "pre_tokenizer", "added_tokens", "model")]
         return json_digest(json.dumps(parts, sort_keys=True))
+
+    @cached_property
+    def as_gpt2(self) -> Tokenizer | None:
+        model = self.spec["model"]
+        if model.keys() != {"type", "vocab", "merges"} or self.vocab_size != BYTES_VOCAB_SIZE + len(model["merges"]):
+            return None
+        merges = [" ".join(pair) for pair in model["merges"]]
+        return Tokenizer.of_merges(merges) if self.spec == gpt2_spec(merges) else None
 
     @cached_property
     def library(self) -> "tokenizers.Tokenizer":
@@ -129,8 +139,8 @@ def _read(path: Path, name: str, _stamp: str) -> FileTokenizer:
 
 
 def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """A decoder or a pre-tokenizer, and those in it if it is a sequence."""
+    """A normalizer, a pre-tokenizer or a decoder, and those in it if it is a sequence."""
     if part:
         yield part
-        for inner in part.get("decoders") or part.get("pretokenizers") or []:
+        for inner in part.get("normalizers") or part.get("decoders") or part.get("pretokenizers") or []:
             yield from _steps(inner)

@@ -4,6 +4,7 @@ import json
 import shutil
 import struct
 from functools import cache
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from test_train_use import command  # noqa: F401
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from gpt_speedrun.configs import schema
-from gpt_speedrun.data import DataConfig, DataError, Tokenizer, bulk, prepare
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer, bulk, cuts, prepare
 from gpt_speedrun.data.shards import open_shard
 from gpt_speedrun.data.stdlib import read_stdlib
 from gpt_speedrun.data.tokenizer_file import FileTokenizer, read_tokenizer
@@ -105,6 +106,16 @@ def test_ids_are_the_librarys_own(kind, documents):
     encoded = [library(kind).encode(document, add_special_tokens=False).ids for document in documents]
     assert [ours(kind).encode(document) for document in documents] == encoded
     assert encode_all(documents, ours(kind)) == [token for ids in encoded for token in (ours(kind).end_of_text, *ids)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_batches_and_remembered_words_change_no_id(kind, monkeypatch):
+    documents = [part[1:9000].decode() for part in islice(read_stdlib("val"), 3)] + [chinese(50), chinese(51)]
+    if kind not in ("phrases", "added"):  # these cannot be cut anywhere, so a batch holds whole documents
+        monkeypatch.setattr(bulk, "BATCH_BYTES", 700)
+        assert bulk._finest_cut(ours(kind)) is not cuts.before_documents
+    expected = [token for document in documents for token in (ours(kind).end_of_text, *ours(kind).encode(document))]
+    assert encode_all(documents, ours(kind)) == expected
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "added"])

@@ -65,7 +65,7 @@ def test_bulk_encoding_matches_tiktoken(vocab_size, documents):
 @given(before=awkward_text, after=awkward_text, known=st.integers(0, 3))
 def test_a_batch_ends_only_where_a_token_does(before, after, known):
     text = f"a {before}{after}".encode()
-    cut = bulk._last_cut(bytearray(f"a {before}".encode() + after.encode()[:known]))
+    cut = bulk.last_word_end(bytearray(f"a {before}".encode() + after.encode()[:known]))
     encode = tokenizer(50257).encode
     assert encode(text[:cut].decode()) + encode(text[cut:].decode()) == encode(text.decode())
 

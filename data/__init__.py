@@ -4,7 +4,7 @@ from .choice import as_saved, open_tokenizer, resumed_tokenizer, run_tokenizer, 
 from .config import DataConfig, DataError
 from .corpus import Corpus, open_corpus
 from .prepare import prepare
-from .sources import read_tokens, would_read
+from .sources import read_tokens, text_bytes, would_read
 from .tokenizer import Tokenizer
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "resumed_tokenizer",
     "run_tokenizer",
     "settled",
+    "text_bytes",
     "would_read",
 ]

@@ -97,7 +97,9 @@ def _finest_cut(tokenizer: FileTokenizer) -> Cut:
         crossed = np.unique(np.searchsorted(ends, cut(bytearray(b"\0".join(tokens)))[1:-1], "right"))
         odd = added + [tokens[at].decode(errors="ignore") for at in crossed[:: 1 + len(crossed) // 1000]]
         text = bytearray(SEPARATOR + (awkward + "".join(f"a {token} a" for token in odd)).encode())
-        if np.array_equal(*(_encode_batch(text, rule, encode, dtype) for rule in (cut, before_documents))):
+        if np.array_equal(
+            _encode_batch(text, cut, encode, dtype), _encode_batch(text, before_documents, encode, dtype)
+        ):
             return cut
     return before_documents
 

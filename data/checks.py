@@ -9,7 +9,7 @@ import numpy as np
 
 from .cache import remembered, stamp
 from .config import DataError
-from .shards import MANIFEST, TOKEN, Shard, open_shard, read_manifest, read_spans, split_of
+from .shards import MANIFEST, TOKEN, Shard, open_shard, read_manifest, read_whole, split_of
 from .tokenizer import Tokenizer
 
 SAMPLES, SAMPLE_TOKENS = 256, 1 << 15
@@ -79,7 +79,7 @@ def _check_format(shard: Shard) -> None:
 def _digest(shards: list[Shard]) -> str:
     def compute() -> str:
         digest = hashlib.sha256()
-        for block in (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)])):
+        for block in read_whole(shards):
             digest.update(block.data)
         return digest.hexdigest()
 

@@ -61,7 +61,8 @@ def run_tokenizer(config: DataConfig, summary: Mapping[str, Any], folder: Path |
     if folder and (folder / "merges.txt").exists():
         return Tokenizer.load(folder)
     try:
-        shards = given_shards(config.source, "train", config) or []
+        sources = as_list(config.source) if config.weights else [config.source]
+        shards = [shard for source in sources for shard in given_shards(source, "train", config) or []]
     except DataError:  # they have moved, so the run's own record must do
         doubt = "" if summary.get("tokenizer", GPT2) else f"{config.source} is not there to show its tokenizer"
     else:

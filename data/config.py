@@ -1,5 +1,6 @@
 """The settings under `data`, and the error that bad data raises."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +41,11 @@ class DataConfig:
     encoding: str = "utf-8"
     # `gpt2`, hf:owner/name or a tokenizer.json. Shards that `prepare` made with another bring theirs along.
     tokenizer: str = GPT2
+    # Score up to this many bytes of text in place of `val_tokens`, and count `val_offset` in bytes too. With one
+    # `val_source`, runs with different tokenizers then score the same text.
+    val_bytes: int | None = None
+    # The share of training rows that each entry of `source` gives, such as [3,1]. null pools them, each at its size.
+    weights: list[float] | None = None
 
     def check(self) -> None:
         if not all(as_list(self.source) or [""]):
@@ -52,6 +58,15 @@ class DataConfig:
             check_vocab_size(self.vocab_size, MAX_VOCAB_SIZE)  # shards may be of a larger tokenizer
         if self.val_tokens is not None and self.val_tokens < 1:
             raise DataError(f"data.val_tokens is {self.val_tokens}; use a positive number, such as 131072, or null")
+        if self.val_bytes is not None and self.val_bytes < 1:
+            raise DataError(f"data.val_bytes is {self.val_bytes}; use a positive number, such as 500000, or null")
+        if self.weights is not None:
+            sources = len(as_list(self.source))
+            if len(self.weights) != sources or not (all(0 <= w < math.inf for w in self.weights) and any(self.weights)):
+                raise DataError(
+                    f"data.weights is {self.weights}; give one for each of the {sources} in data.source, "
+                    "none negative and not all 0"
+                )
         if self.val_offset < 0:
             raise DataError(f"data.val_offset is {self.val_offset}; use 0 or more")
         try:

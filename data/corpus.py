@@ -1,10 +1,12 @@
 """From a run's `data` settings to its shards: find them, download them, or prepare them once into the cache."""
 
 import hashlib
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,10 @@ from .config import DATA_FORMAT, DOCUMENTS_FORMAT, FINEWEB, GPT2, STDLIB, DataCo
 from .fineweb import fineweb_shards
 from .holdout import MAX_HELD_OUT
 from .loader import Corpus
+from .mixture import Mixture, in_turns
 from .prepare import STREAM_WINDOW, write_folder
 from .readers import suffixes
-from .shards import open_shard, shard_paths
+from .shards import MANIFEST, Shard, open_shard, shard_paths
 from .sources import Text, find_splits, find_text, given_shards
 from .stdlib import stdlib_files
 from .tokenizer import Tokenizer
@@ -34,10 +37,51 @@ def open_corpus(
     config = settled(config)
     tokenizer = open_tokenizer(config)
     data_format = summary.get("data_format", DOCUMENTS_FORMAT) if summary else DATA_FORMAT
+    names, weights = as_list(config.source), config.weights or [1.0]
+    entries = [replace(config, source=name) for name in names] if config.weights else [config]
+    splits = [
+        _splits(entry, seq_len, math.ceil(train_tokens * (weight / sum(weights))), say, data_format, alone=not summary)
+        for entry, weight in zip(entries, weights, strict=True)
+    ]
+    every = [shard for train, _ in splits for shard in train]
+    ours = config.weights and any(shard.path.with_name(MANIFEST).exists() for shard in every)
+    if ours and (path := foreign(every, config)):
+        raise DataError(f"{path} is not in GPT-2's ids, as other entries of data.source are; set data.tokenizer")
+    held_out = [list(val) for val in dict.fromkeys(tuple(val) for _, val in splits)][: 1 if config.val_source else None]
+    scored = {shard.path.resolve() for val in held_out for shard in val}
+    for val in held_out:
+        check_shards(val, tokenizer)
+    val = in_turns(held_out, config) if held_out[1:] else held_out[0]
+
+    def opened(train: list[Shard]) -> tuple[list[Shard], list[Shard], DataConfig, Tokenizer, int, str, int]:
+        if not (train := [shard for shard in train if shard.path.resolve() not in scored]):
+            raise DataError("every training shard is a validation shard too; set data.val_source to other shards")
+        return train, val, config, tokenizer, seq_len, check_shards(train, tokenizer), data_format
+
+    used = [n for n, weight in enumerate(weights) if weight]
+    sources = [Corpus(*opened(splits[n][0])) for n in used]
+    for n, source in zip(used, sources, strict=True):
+        one_pass = source.rows_per_pass * seq_len
+        if (passes := train_tokens * (weights[n] / sum(weights)) / one_pass) > 1:
+            tokens = (
+                f"the {one_pass:,} training tokens of {names[n]}"
+                if config.weights
+                else f"its {one_pass:,} training tokens"
+            )
+            say(f"this run makes {passes:,.2f} passes over {tokens}; the validation loss may rise after the first")
+    if not sources[1:]:
+        return sources[0]
+    return Mixture(sources, [weights[n] for n in used], *opened([shard for n in used for shard in splits[n][0]]))
+
+
+def _splits(
+    config: DataConfig, seq_len: int, train_tokens: int, say: Say, data_format: int, alone: bool
+) -> tuple[list[Shard], list[Shard]]:
+    """The training and the validation shards. With `alone`, folders of shards may hold no text."""
     val, train = (
         fineweb_shards(split, config, seq_len, train_tokens, say)
         if as_list(source) == [FINEWEB]
-        else given_shards(source, split, config, alone=not summary)
+        else given_shards(source, split, config, alone)
         for split, source in (("val", config.val_source or config.source), ("train", config.source))
     )
     if train is None or val is None:
@@ -53,17 +97,7 @@ def open_corpus(
         folder = _prepared(*texts, train_tokens + 2 * seq_len, data_format, say)
         train = train or [open_shard(path) for path in shard_paths(folder, "train")]
         val = val or [open_shard(path) for path in shard_paths(folder, "val")]
-
-    scored = {shard.path.resolve() for shard in val}
-    train = [shard for shard in train if shard.path.resolve() not in scored]
-    if not train:
-        raise DataError("every training shard is a validation shard too; set data.val_source to other shards")
-    check_shards(val, tokenizer)
-    corpus = Corpus(train, val, config, tokenizer, seq_len, check_shards(train, tokenizer), data_format)
-    if train_tokens > (one_pass := corpus.rows_per_pass * seq_len):
-        passes = f"{train_tokens / one_pass:,.2f} passes over its {one_pass:,} training tokens"
-        say(f"this run makes {passes}; the validation loss may rise after the first")
-    return corpus
+    return train, val
 
 
 def _prepared(train: Text, val: Text | None, train_tokens: int, data_format: int, say: Say) -> Path:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .passages import LINE_ENDS, Passages, is_text
-from .shards import TOKEN, Shard, Span, read_spans
+from .shards import TOKEN, Shard, Span, read_spans, read_whole
 
 HELD_OUT_ONE_IN = 10
 MAX_HELD_OUT = 1 << 22
@@ -26,7 +26,7 @@ class Document(NamedTuple):
 def find_documents(shards: list[Shard], end_of_text: int, line_ends: bool = True) -> Iterator[Document]:
     """Each document, with a hash of its tokens."""
     digest, start, position = hashlib.sha256(), 0, 0
-    for block in (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)])):
+    for block in read_whole(shards):
         done, kept = 0, block if line_ends else block[is_text(block, end_of_text, LINE_ENDS)]
         marks, cuts = (np.flatnonzero(tokens == end_of_text).tolist() for tokens in (block, kept))
         for mark, cut in zip(marks, cuts, strict=True):

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from .checks import SAMPLE_TOKENS, ZERO_RUN, check_zeros, samples
-from .config import BYTES_VOCAB_SIZE, DEFAULT_VAL_TOKENS, GPT2, GPT2_VOCAB_SIZE, DataConfig, DataError
+from .config import BYTES_VOCAB_SIZE, GPT2, GPT2_VOCAB_SIZE, DataConfig, DataError
 from .passages import Passages
+from .scored import byte_scale, text_facts, val_slice
 from .shards import Shard
 from .tokenizer import Tokenizer
 
@@ -35,7 +36,7 @@ class Corpus:
     ) -> None:
         self.seq_len, self._digest, self._format = seq_len, digest, data_format
         self.tokenizer, self.end_of_text = tokenizer, tokenizer.end_of_text
-        self._shards, self._config = train, config
+        self._shards, self._config, self._byte_scale = train, config, byte_scale(val)
         # A row's last token is the next row's first, so every token of a shard but its first is a target once.
         self._first_row = np.cumsum([0, *(max(shard.tokens - 1, 0) // seq_len for shard in train)])
         self.rows_per_pass = int(self._first_row[-1])
@@ -44,7 +45,7 @@ class Corpus:
                 f"too little training data: found {max((shard.tokens for shard in train), default=0):,} tokens and one "
                 f"row needs {seq_len + 1:,}; add text to data.source, or lower train.seq_len"
             )
-        self._val = _val_slice(val, config)
+        self._val = val_slice(val, config, tokenizer)
         self.val_tokens = len(self._val) - 1
         self.val_fingerprint = hashlib.sha256(self._val.data).hexdigest()[:16]
         self.train_fingerprint = _sample_fingerprint(train, config.vocab_size, digest)
@@ -73,6 +74,10 @@ class Corpus:
     def val_rows(self) -> tuple[np.ndarray, np.ndarray]:
         return scoring_rows(self._val, self.seq_len)
 
+    def val_text(self, targets: int | None = None) -> tuple[str, int]:
+        """A fingerprint of the text that validation scores, or that its first `targets` spell, and its bytes."""
+        return text_facts(self._val[: targets and targets + 1], self.tokenizer, self._byte_scale)
+
     def facts(self) -> dict[str, Any]:
         """What a run's summary records. `val_overlap` is the share of scored tokens in passages that training holds."""
         val, total = self._val[:SEARCHED_VAL], sum(shard.tokens for shard in self._shards)
@@ -80,8 +85,11 @@ class Corpus:
         copies = Passages(val, self._config.vocab_size - 1).copies(searched)
         whole_vocabulary = self._config.vocab_size == GPT2_VOCAB_SIZE and int(self._val.max()) >= GPT2_LAST_IDS
         known = self._digest or whole_vocabulary or self._config.tokenizer != GPT2
+        text, size = self.val_text() if known and self.tokenizer.at_hand() else (None, None)
         return {
             "val_tokens": self.val_tokens,
+            "val_bytes": size,
+            "val_text_fingerprint": text,
             "train_fingerprint": self.train_fingerprint,
             "val_fingerprint": self.val_fingerprint,
             "val_overlap": round(float(np.mean(copies > 0)), 4),
@@ -138,25 +146,6 @@ def _mix(x: np.ndarray) -> np.ndarray:
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
-
-
-def _val_slice(shards: list[Shard], config: DataConfig) -> np.ndarray:
-    found, skip = sum(shard.tokens for shard in shards), config.val_offset
-    targets = config.val_tokens or max(1, min(DEFAULT_VAL_TOKENS, found - skip - 1))
-    if skip + targets + 1 > found:
-        fix = f"set data.val_tokens={found - skip - 1} or null" if found - skip > 1 else "lower data.val_offset"
-        raise DataError(
-            f"too little validation data: found {found:,} tokens, and {targets:,} targets from offset {skip:,} need "
-            f"{skip + targets + 1:,}; {fix}, or give a larger data.val_source"
-        )
-    parts, wanted = [], targets + 1
-    for shard in shards:
-        if wanted and skip < shard.tokens:
-            parts.append(shard.read(skip, wanted))
-            shard.check_ids(parts[-1], config.vocab_size)
-            wanted -= len(parts[-1])
-        skip = max(0, skip - shard.tokens)
-    return np.concatenate(parts)
 
 
 def _check_end_of_text(shard: Shard, vocab_size: int) -> None:

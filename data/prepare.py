@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import filelock
@@ -29,6 +30,7 @@ from .config import (
 )
 from .holdout import copies_in, hold_out, other_spans, part_passages, with_passages
 from .recode import as_text, train_tokenizer
+from .scored import spelt_size
 from .shards import (
     MANIFEST,
     TOKEN,
@@ -36,6 +38,7 @@ from .shards import (
     Span,
     holds_shards,
     read_spans,
+    read_whole,
     shard_paths,
     token_type,
     write_manifest,
@@ -88,7 +91,9 @@ def write_folder(
         if config.tokenizer == TRAIN:
             say(f"training a tokenizer of up to {config.vocab_size:,} ids")
             tokenizer = train_tokenizer(text, spans, config.vocab_size)
-        val_shards = write("val", read_spans(scored, [(0, scored.tokens)]))
+        # A text's first token is not scored. Were that no separator, each tokenizer would score other text.
+        opening = [first.end_of_text] if recoded and scored.tokens and scored.read(0, 1)[0] != first.end_of_text else []
+        val_shards = write("val", chain([np.array(opening, TOKEN)], read_whole([scored])))
         train_shards = write("train", read_spans(text, spans))
         counts = sum(shard.tokens for shard in train_shards), sum(shard.tokens for shard in val_shards)
         if (train.parts and counts[0] < 2) or ((val is None or val.parts) and counts[1] < 2):
@@ -99,7 +104,9 @@ def write_folder(
         recorded, about = {split: digest.hexdigest() for split, digest in digests.items()}, {}
         if recoded:
             tokenizer.save(stage)
-            about = {"tokenizer": tokenizer.fingerprint, "end_of_text": tokenizer.end_of_text}
+            size = sum(int((block != first.end_of_text).sum()) for block in read_whole([scored]))
+            scale = round(size / max(1, spelt_size(read_whole(val_shards), tokenizer)), 6)
+            about = {"tokenizer": tokenizer.fingerprint, "end_of_text": tokenizer.end_of_text, "byte_scale": scale}
         write_manifest(stage, tokenizer.vocab_size, train_shards + val_shards, recorded, **about)
     return counts
 

@@ -70,6 +70,10 @@ def read_spans(tokens: Shard, spans: Iterable[Span]) -> Iterator[np.ndarray]:
             yield tokens.read(position, min(BLOCK_TOKENS, stop - position))
 
 
+def read_whole(shards: Iterable[Shard]) -> Iterator[np.ndarray]:
+    return (block for shard in shards for block in read_spans(shard, [(0, shard.tokens)]))
+
+
 def open_shard(path: Path) -> Shard:
     """Check a shard against its header, without reading its tokens."""
     try:

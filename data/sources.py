@@ -11,8 +11,21 @@ import numpy as np
 
 from .bulk import encode_stream
 from .cache import Say
-from .config import FINEWEB, HUB_PREFIX, STDLIB, TOKENIZER_FILE, DataConfig, DataError, as_list, is_local, local_path
+from .config import (
+    BYTES_VOCAB_SIZE,
+    FINEWEB,
+    HUB_PREFIX,
+    STDLIB,
+    TOKENIZER_FILE,
+    DataConfig,
+    DataError,
+    as_list,
+    is_local,
+    local_path,
+)
 from .readers import RECORDS, is_binary, read_file, read_hub, suffixes
+from .recode import as_text
+from .scored import spelt_size
 from .shards import MANIFEST, TOKEN, Shard, holds_shards, open_shard, shard_paths, split_of
 from .stdlib import read_stdlib
 from .tokenizer import Tokenizer
@@ -76,6 +89,16 @@ def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int |
         if limit is not None and count >= limit:
             break
     return np.concatenate(blocks)[:limit].astype(np.int64)
+
+
+def text_bytes(config: DataConfig, tokenizer: Tokenizer, tokens: np.ndarray, whole: bool) -> int:
+    """The size of the text that `read_tokens` made these of. A tokenizer that changes it spells another size."""
+    size = spelt_size([tokens], tokenizer)
+    if tokenizer.as_gpt2:
+        return size
+    text = read_tokens(config, raw := Tokenizer(BYTES_VOCAB_SIZE), lambda _: None, None if whole else 2 * size + 1024)
+    spelt = size if whole else spelt_size(encode_stream(as_text([text]), tokenizer), tokenizer)
+    return round(int((text != raw.end_of_text).sum()) * size / max(1, spelt))
 
 
 def given_shards(source: str | list[str], split: str, config: DataConfig, alone: bool = False) -> list[Shard] | None:

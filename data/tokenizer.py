@@ -36,6 +36,8 @@ class Tokenizer:
     With a `refusal` it stands for a tokenizer that is not known, and any use of it raises that.
     """
 
+    adds_space = False  # before each document
+
     def __init__(self, vocab_size: int = GPT2_VOCAB_SIZE, refusal: str = "") -> None:
         check_vocab_size(vocab_size, MAX_VOCAB_SIZE)
         self.name = GPT2
@@ -59,6 +61,14 @@ class Tokenizer:
         again = Counter(token for text in texts for token in self.encode(text))
         lost = Counter(token for document in documents for token in document) - again
         return lost.total() <= len(ids) / 50 and any(" " in text or "\n" in text for text in texts)
+
+    def at_hand(self) -> bool:
+        """Whether tokens can be spelt with no download."""
+        return self.vocab_size <= GPT2_VOCAB_SIZE and (
+            self.vocab_size == BYTES_VOCAB_SIZE
+            or (cache_folder() / "merges.txt").is_file()
+            or isinstance(hub.try_to_load_from_cache(GPT2_REPO, "merges.txt"), str)
+        )
 
     def settings(self) -> dict[str, Any]:
         """The keys under `data` that name it in a folder where it is saved."""

@@ -37,6 +37,9 @@ class FileTokenizer(Tokenizer):
         self._pieces = {token: piece for piece, token in ids.items()}
         first = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
         self.prepends_space = any(step["type"] == "Prepend" for step in first)  # to any text, even one that has one
+        self.adds_space = self.prepends_space or any(
+            step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never" for step in first
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -101,6 +104,9 @@ class FileTokenizer(Tokenizer):
         for token in self.spec["added_tokens"]:
             spelt[token["id"]] = token["content"].encode()
         return spelt
+
+    def at_hand(self) -> bool:
+        return True
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"tokenizer": TOKENIZER_FILE}

@@ -13,7 +13,7 @@ from .config_files import settings, to_yaml
 from .progress import Progress, say
 from .run_folder import DIVERGED, MIXED, RULE, THEN, RunFolder, followed_by
 from .source import ARCHIVE, Source, listing
-from .summary import cause, outcome, verdict
+from .summary import bits_per_nat, cause, outcome, verdict
 from .tracker import Tracker
 
 
@@ -104,6 +104,8 @@ class Record(NoRecord):
         self.summary["wall_seconds"] = round(self.earlier_seconds + process_seconds(), 2)
         self.summary |= self.facts
         self.summary["mfu"] = mfu(self.summary)
+        loss, scale = self.summary["val_loss"], bits_per_nat(self.summary)
+        self.summary["bits_per_byte"] = loss and scale and loss * scale
         self.folder.write_summary(self.summary)
         if not archived:
             self.keep_source(code)

@@ -1,5 +1,6 @@
 """How a run ended, in figures and in words."""
 
+import math
 import os
 import shlex
 import sys
@@ -29,6 +30,11 @@ def outcome(rows: Sequence[Mapping[str, Any]], status: str, target: float | None
         "steps_to_target": crossing.get("step"),
         "seconds_to_target": crossing.get("train_seconds"),
     }
+
+
+def bits_per_nat(summary: Mapping[str, Any]) -> float | None:
+    """The factor from a run's validation loss to bits per byte, if the size of its text is known."""
+    return summary["val_tokens"] / summary["val_bytes"] / math.log(2) if summary.get("val_bytes") else None
 
 
 def resume_advice(folder: Path) -> str:

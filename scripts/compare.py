@@ -8,6 +8,7 @@ Runs that differ only by seed form a group. Ratios are to the first group.
 """
 
 __lazy_modules__ = [
+    "gpt_speedrun.harness.analysis.bits",
     "gpt_speedrun.harness.analysis.comparison",
     "gpt_speedrun.harness.analysis.groups",
     "gpt_speedrun.harness.analysis.plot",
@@ -21,6 +22,7 @@ import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from gpt_speedrun.harness.analysis.bits import in_one_unit
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.groups import group_runs
 from gpt_speedrun.harness.analysis.plot import check_path, draw
@@ -52,7 +54,7 @@ def run(args: Namespace) -> None:
         raise UsageError(plain(f"there is no run to compare: {problems[0]}{more}"))
     for problem in problems:
         tell(f"left out: {problem}")
-    groups = group_runs(runs, paths)
+    groups = in_one_unit(group_runs(runs, paths))
     result = compare(groups, args.target, args.alpha) | {"left_out": problems}
     print(json.dumps(result, indent=2) if args.json else report(result))
     if args.plot:

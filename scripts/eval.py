@@ -23,7 +23,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from gpt_speedrun.data import open_corpus, read_tokens
+from gpt_speedrun.data import open_corpus, read_tokens, text_bytes
 from gpt_speedrun.data.hellaswag import questions
 from gpt_speedrun.data.loader import scoring_rows
 from gpt_speedrun.harness.device import tune_process
@@ -69,7 +69,8 @@ def score_text(trained: Trained, args: Namespace) -> dict[str, float]:
     nats, scored = sum(totals), targets[targets >= 0]
     figures = {"tokens": len(scored), "loss": nats / len(scored)}
     if args.text or not tokenizer.refusal:  # bytes can be counted only by the tokenizer that made the ids
-        size = len(tokenizer.decode_bytes(scored[scored != tokenizer.end_of_text]))
+        text = replace(config.data, source=args.text)
+        size = text_bytes(text, tokenizer, tokens, not args.limit) if args.text else corpus.val_text(args.limit)[1]
         figures["bits_per_byte"] = nats / math.log(2) / max(size, 1)
     for (band, chosen), total in zip(bands.items(), totals, strict=False):
         figures |= {f"{band}_tokens": int(chosen.sum()), f"{band}_loss": total / int(chosen.sum())}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..run_folder import MIXED
 from ..summary import RISE
+from .bits import SAME_TEXT, tokenizer_of
 from .curves import FINEWEB, Run
 from .groups import Axis, BySeed, Group, differences, engine_differences
 from .peers import TRACK_3_BATCH
@@ -77,6 +78,10 @@ def _notes(groups: Sequence[Group]) -> list[str]:
         for group in groups
         if (keys := engine_differences([group]))
     ]
+    if groups[0].runs[0].in_bits:
+        notes.append(
+            "Runs with different tokenizers scored one text, so their losses and the target are bits per byte."
+        )
     return notes
 
 
@@ -89,6 +94,8 @@ def _other_task(group: Group, first: Group, target: float | None) -> str | None:
     baseline = first.runs[0]
     for run in group.runs:
         if run.validation != baseline.validation:
+            if tokenizer_of(run) != tokenizer_of(baseline) and run.text and baseline.text:
+                return f"it has another tokenizer than {first.name} and scored other text; {SAME_TEXT}"
             return f"its validation data ({run.validation}) differs from that of {first.name} ({baseline.validation})"
     own, theirs = _targets([group]), _targets([first])
     if not target and (baseline.peer or group.runs[0].peer) and own and theirs and own[0] != theirs[0]:
@@ -126,6 +133,8 @@ def _figures(group: Group, target: float | None, alpha: float, engine_keys: Sequ
             row["p_under_target"] = loss.p_below(target)
             row["steps_to_target"] = _time(group, target, "steps", alpha)
             row["seconds_to_target"] = _time(group, target, "seconds", alpha)
+    scale = None if group.diverged else group.runs[0].bits_per_nat
+    row |= {"bits_per_byte": scale and scale * group.loss().mean, "in_bits": group.runs[0].in_bits}
     row |= {"validation": group.runs[0].validation, "hardware": group.runs[0].hardware}
     return row | {
         "engine": group.engine(engine_keys),

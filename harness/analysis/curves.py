@@ -34,6 +34,9 @@ class Run:
     peer: bool = False
     engine: dict[str, str] = field(default_factory=dict)  # what really ran, as far as the run recorded it
     overlap: float | None = None  # the share of its validation tokens that its training text holds
+    text: str | None = None  # names the text that those tokens spell
+    bits_per_nat: float | None = None  # turns its loss into bits per byte
+    in_bits: bool = False  # whether that has been done to its curve and its target
 
     @property
     def edited(self) -> bool:

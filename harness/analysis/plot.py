@@ -49,7 +49,8 @@ def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figu
         key, plots = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
         by_seconds, by_steps = plots.subplots(1, 2, sharey=True, width_ratios=[3, 2])
         over_steps = [_curve(group, row, "steps") for group, row in order]
-        by_seconds.set(xlabel="training seconds", ylabel="validation loss", ylim=_loss_range(over_steps, target))
+        unit = "bits per byte" if groups[0].runs[0].in_bits else "validation loss"
+        by_seconds.set(xlabel="training seconds", ylabel=unit, ylim=_loss_range(over_steps, target))
         by_steps.set(xlabel="steps")
         ranked = [not row["not_ranked"] for _, row in order]
         lines = _panel(by_seconds, [_curve(group, row, "seconds") for group, row in order], ranked, target)

@@ -26,6 +26,7 @@ from ..run_folder import (
     whole_lines,
 )
 from ..source import content_hash
+from ..summary import bits_per_nat
 from .curves import FINEWEB, FINEWEB_TOKENS, Point, Run, is_sound
 from .logs import read_text, trials
 from .peers import read_peer, whole_trials
@@ -137,6 +138,8 @@ def _own_run(path: Path, curve: list[Point], settings: dict[str, Any], summary: 
         settings=settings,
         engine={key: str(value) for key, value in engine.items()} if isinstance(engine, dict) else {},
         overlap=summary.get("val_overlap"),
+        text=summary.get("val_text_fingerprint"),
+        bits_per_nat=bits_per_nat(summary),
     )
 
 

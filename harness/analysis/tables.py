@@ -36,7 +36,13 @@ def report(result: Mapping[str, Any]) -> str:
     """What `comparison.compare` returned: the whole runs, the time to the target, what differs, and the verdict."""
     groups, target, level = result["groups"], result["target"], f"{100 * (1 - result['alpha']):g}%"
     heading = ["Whole runs", "runs", "met", "steps", "seconds", f"final loss ({level})", "p(under target)"]
-    parts = [table(heading, [_whole_runs(group) for group in groups])]
+    rows = [_whole_runs(group) for group in groups]
+    if all(group["in_bits"] for group in groups):
+        heading[5] = f"bits per byte ({level})"
+    if len({group["validation"] for group in groups}) > 1 and all(group["bits_per_byte"] for group in groups):
+        heading.append("bits per byte")
+        rows = [[*row, f"{group['bits_per_byte']:.4f}"] for row, group in zip(rows, groups, strict=True)]
+    parts = [table(heading, rows)]
     if own := [f"{group['name']}, {group['target']:g}" for group in groups if group["target"] not in (target, None)]:
         parts.append(wrap(f"Scored against their own targets: {'; '.join(own)}."))
     if any(group["track_3"] for group in groups):

@@ -17,7 +17,7 @@ MOST_STEPS = 1000  # a few minutes on two cores
 SHORTEST_ROW = 128
 
 
-def fitted(train: TrainConfig, data: DataConfig, given: Collection[str]) -> TrainConfig:
+def fitted(train: TrainConfig, data: DataConfig, given: Collection[str], ranks: int | None = None) -> TrainConfig:
     """One pass over the text, or `MOST_STEPS` of it. The keys that the user has `given` stay as they are."""
     say = partial(print, file=sys.stderr) if os.environ.get("RANK", "0") == "0" else lambda _: None
     tokens = open_corpus(data, SHORTEST_ROW, 1, say).rows_per_pass * SHORTEST_ROW
@@ -25,7 +25,7 @@ def fitted(train: TrainConfig, data: DataConfig, given: Collection[str]) -> Trai
         # A short text needs small batches, to have steps enough. Near 4√tokens was best from 0.1 MB of prose on.
         batch = min(train.batch_tokens, max(SHORTEST_ROW, 2 ** round(math.log2(4 * tokens**0.5))))
         seq_len = train.seq_len if "train.seq_len" in given else min(train.seq_len, batch)
-        rows = max(batch // seq_len, int(os.environ.get("WORLD_SIZE", "1")))
+        rows = max(batch // seq_len, ranks or int(os.environ.get("WORLD_SIZE", "1")))
         train = replace(train, seq_len=seq_len, batch_tokens=rows * seq_len)
     batch = round(train.batch_tokens * sum(train.batch_ramp) / len(train.batch_ramp))
     steps = min(MOST_STEPS, max(1, tokens // batch))

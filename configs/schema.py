@@ -54,10 +54,11 @@ def resumed(folder: Path, run_dir: str | None) -> dict[str, Any]:
     return values | {"data.tokenizer": resumed_tokenizer(data, folder)}
 
 
-def load(arguments: Sequence[str], fit: bool = True) -> Config:
+def load(arguments: Sequence[str], fit: bool = True, ranks: int | None = None) -> Config:
     """The config for `[CONFIG] [key=value ...]`, where CONFIG is a YAML file, a recipe's name or a run folder.
 
-    To `fit` the default recipe's length to a user's text, this prepares the text.
+    To `fit` the default recipe's length to a user's text, this prepares the text. Its batch then suits `ranks`, which
+    by default are those of this launch.
     """
     name, overrides = DEFAULT_RECIPE, arguments
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
@@ -84,5 +85,5 @@ def load(arguments: Sequence[str], fit: bool = True) -> Config:
     if other and "train.target_loss" not in given:
         config.train.target_loss = None
     if fit and recipe == DEFAULT_RECIPE and "source" in other and "train.steps" not in given:
-        config.train = fitted(config.train, config.data, given)
+        config.train = fitted(config.train, config.data, given, ranks)
     return config

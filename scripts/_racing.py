@@ -5,6 +5,7 @@ __lazy_modules__ = [
     "torch",
     "gpt_speedrun.data",
     "gpt_speedrun.harness.analysis.groups",
+    "gpt_speedrun.harness.analysis.lanes",
     "gpt_speedrun.harness.analysis.revisions",
     "gpt_speedrun.harness.analysis.runner",
 ]
@@ -25,6 +26,7 @@ from gpt_speedrun.configs.schema import Config
 from gpt_speedrun.data import open_corpus
 from gpt_speedrun.data.config import STDLIB, as_list, is_local
 from gpt_speedrun.harness.analysis.groups import why_idle
+from gpt_speedrun.harness.analysis.lanes import Lanes
 from gpt_speedrun.harness.analysis.revisions import Fingerprints, frozen_source
 from gpt_speedrun.harness.analysis.runner import (
     DATA_CHANGED,
@@ -66,6 +68,9 @@ def launch_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--first-seed", type=at_least(0), metavar="N", help="default: the config's seed")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the folder for everything (default: under logs/)")
     parser.add_argument("--ranks", type=at_least(1), metavar="N", help="processes of a run (default: one for each GPU)")
+    parser.add_argument(
+        "--side-by-side", action="store_true", help="run several at once, each on one GPU of its own, or on --ranks"
+    )
     parser.add_argument("--keep-checkpoints", action="store_true", help="of finished runs; by default they are deleted")
     verdict_arguments(parser)
 
@@ -77,6 +82,10 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def count_ranks(args: Namespace) -> int:
+    return args.ranks or (1 if args.side_by_side else count_gpus() or 1)
+
+
 @dataclass
 class Launcher:
     """Makes entries of configs, and runs them on one frozen copy of the source."""
@@ -84,6 +93,7 @@ class Launcher:
     args: Namespace
     source: Path
     ranks: int
+    lanes: "Lanes | None" = None  # if runs go side by side
     first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
     seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the fingerprints of each source's data settings
 
@@ -112,6 +122,7 @@ class Launcher:
                 "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset"
             )
         context = [training, validation, Source(source).fingerprint(), version("torch"), self.ranks]
+        context += ["side by side"] if self.lanes else []  # runs that share the host take other times
         launch = None if source == self.source else partial(launch_trainer, source, self.ranks)
         return Entry(name, {**values, "run.dir": None}, str(context), source, launch, data)
 
@@ -124,15 +135,17 @@ class Launcher:
         tell(f"{'Going on with the' if folder.exists() else 'Starting a'} {kind} in {folder}")
         folder.mkdir(parents=True, exist_ok=True)
         launch = partial(launch_trainer, self.source, self.ranks)
-        return Runner(folder, partial(launch, trial=True) if keys else launch, self.args.keep_checkpoints)
+        launch = partial(launch, trial=True) if keys else launch
+        return Runner(folder, launch, self.args.keep_checkpoints, self.lanes or Lanes())
 
 
 @contextmanager
 def launching(args: Namespace) -> Iterator[Launcher]:
-
+    ranks = count_ranks(args)
+    lanes = Lanes.sharing(count_gpus(), ranks) if args.side_by_side else None
     with frozen_source(ROOT) as source:
         try:
-            yield Launcher(args, source, args.ranks or count_gpus() or 1)
+            yield Launcher(args, source, ranks, lanes)
         except KeyboardInterrupt:
             tell("Stopped. The same command goes on from here, unless a config, the data or the code has changed.")
             raise

@@ -2,6 +2,7 @@
 
 speedrun compare logs                              every run under a folder
 speedrun compare logs/before logs/after --plot compare.png
+speedrun compare logs --plot why.png --metric grad_norm --metric "update_ratio/*"
 speedrun compare muon_logs/ soap_logs/             folders of modded-nanogpt's logs, of either track
 
 Runs that differ only by seed form a group. Ratios are to the first group.
@@ -9,9 +10,11 @@ Runs that differ only by seed form a group. Ratios are to the first group.
 
 __lazy_modules__ = [
     "gpt_speedrun.harness.analysis.bits",
+    "gpt_speedrun.harness.analysis.canvas",
     "gpt_speedrun.harness.analysis.comparison",
     "gpt_speedrun.harness.analysis.groups",
     "gpt_speedrun.harness.analysis.plot",
+    "gpt_speedrun.harness.analysis.plot_metrics",
     "gpt_speedrun.harness.analysis.runner",
     "gpt_speedrun.harness.analysis.runs",
     "gpt_speedrun.harness.analysis.tables",
@@ -23,9 +26,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpt_speedrun.harness.analysis.bits import in_one_unit
+from gpt_speedrun.harness.analysis.canvas import check_path
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.groups import group_runs
-from gpt_speedrun.harness.analysis.plot import check_path, draw
+from gpt_speedrun.harness.analysis.plot import draw
+from gpt_speedrun.harness.analysis.plot_metrics import draw_metrics
 from gpt_speedrun.harness.analysis.runner import tell
 from gpt_speedrun.harness.analysis.runs import read_runs
 from gpt_speedrun.harness.analysis.tables import plain, report
@@ -38,6 +43,9 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", nargs="+", type=Path, metavar="RUN", help="a run folder, a log, or a folder of either")
     parser.add_argument("--target", type=float, metavar="LOSS", help="default: the runs' own; 3.28 for a peer's log")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves into a .png, .svg or .pdf")
+    parser.add_argument(
+        "--metric", action="append", metavar="NAME", help="plot this key of metrics.jsonl instead; * matches any text"
+    )
     verdict_arguments(parser)
 
 
@@ -47,6 +55,8 @@ def run(args: Namespace) -> None:
 
     if args.plot:
         check_path(args.plot)
+    elif args.metric:
+        raise UsageError("--metric says what to draw; add --plot FILE")
     paths = [user_path(path) for path in args.run]
     runs, problems = read_runs(paths)
     if not runs:
@@ -56,6 +66,8 @@ def run(args: Namespace) -> None:
         tell(f"left out: {problem}")
     groups = in_one_unit(group_runs(runs, paths))
     result = compare(groups, args.target, args.alpha) | {"left_out": problems}
+    if args.metric:  # first, since the name may be a mistake
+        draw_metrics(groups, args.metric, user_path(args.plot))
     print(json.dumps(result, indent=2) if args.json else report(result))
-    if args.plot:
+    if args.plot and not args.metric:
         draw(groups, result, user_path(args.plot))

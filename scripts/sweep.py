@@ -32,7 +32,7 @@ from gpt_speedrun.harness.config import RunConfig
 from gpt_speedrun.harness.config_files import key_types, settings, to_yaml
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.files import write_text
-from gpt_speedrun.scripts._racing import Launcher, at_least, launch_arguments, launching, refuse_idle_keys
+from gpt_speedrun.scripts._racing import Launcher, at_least, count_ranks, launch_arguments, launching, refuse_idle_keys
 
 Configure = Callable[[dict[str, str]], Config]
 
@@ -47,12 +47,13 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--seeds", type=at_least(0), default=3, metavar="N", help="fresh seeds for the winner and CONFIG (default: 3)"
     )
+    parser.add_argument("--prune", action="store_true", help="stop a trial early if it falls far behind the best")
     launch_arguments(parser)
 
 
-def loader(words: Words) -> Configure:
+def loader(words: Words, ranks: int) -> Configure:
     """Loads each config once. That is slow, and it may fit the run's length to the text."""
-    loaded = cache(lambda *changes: load([*(words.configs or [DEFAULT_RECIPE]), *words.fixed, *changes]))
+    loaded = cache(lambda *changes: load([*(words.configs or [DEFAULT_RECIPE]), *words.fixed, *changes], ranks=ranks))
     return lambda values: loaded(*overrides(values))
 
 
@@ -90,11 +91,13 @@ def trial_entry(launcher: Launcher, configured: Configure, values: dict[str, str
 
 def run(args: Namespace) -> None:
     words = read_words(args.word)
-    configured = loader(words)
+    configured = loader(words, count_ranks(args))
     corners, start = check(words, configured), configured({})
     target, seed = start.train.target_loss, start.seed if args.first_seed is None else args.first_seed
     if args.by == "seconds" and target is None:
         raise UsageError("--by seconds needs a target; add train.target_loss=LOSS")
+    if args.prune and all(config.train.val_every == 0 for _, config in corners):
+        raise UsageError("--prune judges a trial by its validations; add train.val_every=null")
 
     with launching(args) as launcher:
         make = partial(trial_entry, launcher, configured)
@@ -102,8 +105,8 @@ def run(args: Namespace) -> None:
         for values, config in corners:
             launcher.entry(short_name(values), config)
         runner = launcher.runner("sweep", [first], [*words.choices, *words.ranges])
-        attempt = partial(sweep.try_values, runner, make, seed)
-        trials = sweep.search(attempt, words.choices, words.ranges, whole_keys(words), args.trials, args.by)
+        searcher = sweep.Trials(runner, make, seed, args.by, args.prune)
+        trials = searcher.search(words.choices, words.ranges, whole_keys(words), args.trials)
         if (best := trials[0]).failure:
             raise UsageError("every trial diverged or failed; search other values")
         if args.by == "seconds" and len(runner.hardware) > 1:

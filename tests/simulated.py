@@ -44,7 +44,7 @@ class Trainer:
     def __init__(self, offset=lambda settings: 0.0, noise=0.005, stop_at=None):
         self.offset, self.noise, self.stop_at, self.launched = offset, noise, stop_at, []
 
-    def __call__(self, settings, folder):
+    def __call__(self, settings, folder, lane=None):
         (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
         if len(self.launched) == self.stop_at:
             write_run(folder, curve(1), settings, "interrupted")

@@ -207,7 +207,7 @@ class Reading(Trainer):
         super().__init__()
         self.edit_at = edit_at
 
-    def __call__(self, settings, folder):
+    def __call__(self, settings, folder, lane):
         if len(self.launched) == self.edit_at:
             Path("train.txt").write_text("new text " * 999)
         data = DataConfig(**{key[5:]: value for key, value in settings.items() if key.startswith("data.")})
@@ -264,7 +264,7 @@ def test_a_trial_is_only_blamed_for_what_its_settings_cause(tmp_path, error, bla
 def test_a_sweep_stops_at_a_failure_of_the_machine_and_goes_on_later(ask):
     words, trainer = ["sweep", *SMALL, "model.layers=2,3", "--seeds=0", "--json"], Trainer()
     with pytest.raises(RunFailed):
-        ask(lambda settings, folder: settings["model.layers"] == 3 or trainer(settings, folder), *words)
+        ask(lambda settings, folder, lane: settings["model.layers"] == 3 or trainer(settings, folder), *words)
     assert not list(Path().rglob("best.yaml"))
     assert [trial["failure"] for trial in ask(trainer, *words)["trials"]] == [None] * 2 and len(trainer.launched) == 2
 

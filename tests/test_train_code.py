@@ -27,7 +27,7 @@ from gpt_speedrun.data.sources import find_text
 from gpt_speedrun.harness import checkpoint, source
 from gpt_speedrun.harness.analysis import revisions
 from gpt_speedrun.harness.analysis.runner import Entry, Runner, SourceChanged
-from gpt_speedrun.harness.analysis.sweep import try_values
+from gpt_speedrun.harness.analysis.sweep import Trials
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.harness.run_folder import RunFolder
 from gpt_speedrun.model.gpt import GPT
@@ -164,7 +164,7 @@ def test_training_never_starts_from_random_weights_in_place_of_those_named(folde
 class Importing(Trainer):
     """A trainer that imports the user's `mine.py`."""
 
-    def __call__(self, settings, folder):
+    def __call__(self, settings, folder, lane):
         super().__call__(settings, folder)
         path = Path("mine.py").absolute()
         modules = {"mine.py": {"path": str(path), "hash": source.content_hash(path.read_bytes())}}
@@ -181,7 +181,7 @@ def test_a_race_never_reuses_or_pools_runs_of_another_version_of_a_users_module(
     assert len(list(tmp_path.glob("runs/*/*.stale1"))) == 2
     Path("mine.py").write_text("A = 3")
     with pytest.raises(SourceChanged, match=r"mine\.py was edited"):
-        try_values(runner, lambda values: entry, 2, {})
+        Trials(runner, lambda values: entry, 2).attempt({})
 
 
 @pytest.fixture
@@ -206,7 +206,7 @@ def clone(tmp_path, monkeypatch):
 def test_revisions_race_with_their_own_code_and_recipe(clone, command, monkeypatch, tmp_path):
     trainer, seen, commit = Trainer(), [], source.git(clone, "rev-parse", "main").decode().strip()
 
-    def launch(copy, ranks, settings, folder):
+    def launch(copy, ranks, settings, folder, lane):
         seen.append((source.git_state(copy), (copy / "model" / "new.py").exists(), settings["model.width"]))
         trainer(settings, folder)
 

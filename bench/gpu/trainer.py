@@ -83,7 +83,7 @@ class Trainer:
     ) -> Run:
         """A whole run with the card to itself, or the same one from earlier. It may have diverged."""
 
-        def launch(settings: Mapping[str, Any], folder: Path) -> None:
+        def launch(settings: Mapping[str, Any], folder: Path, _: object) -> None:
             shutil.rmtree(folder, ignore_errors=True)  # of a run that was stopped, whose time would mean little
             job = self.job(folder.name, settings, folder, ranks=rank_environments(ranks, one_card), patience=patience)
             try:

@@ -73,6 +73,17 @@ def grid(choices: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
     return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
+def read_sizes(words: Sequence[str]) -> list[dict[str, str]]:
+    """`key=a,b,c` words that move together: the first values are one size, the second values the next."""
+    choices = read_words(words).choices
+    if len(choices) < len(words) or len(set(map(len, choices.values()))) > 1:
+        raise UsageError("each --sizes takes key=a,b,c with one value for each size, and all need as many")
+    sizes = [dict(zip(choices, values, strict=True)) for values in zip(*choices.values(), strict=True)]
+    if len(set(map(str, sizes))) < len(sizes):
+        raise UsageError("--sizes gives the same size twice")
+    return sizes
+
+
 def overrides(values: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from .comparison import ALPHA
@@ -49,6 +50,7 @@ def search(runner: Runner, entry: Entry, target: float, seeds: Sequence[int]) ->
 
     Returns None if a run diverges, or if the target is out of reach.
     """
+    tell(f"Searching for the shortest schedule of {entry.name}")
     steps, losses = entry.settings["train.steps"], dict[int, float]()
     most = MOST_GROWTH * steps
     for _ in range(MOST_PROBES):
@@ -78,10 +80,8 @@ def fitted_race(
 
     If one is not confirmed, it is lengthened and all run again, on as many of the following seeds.
     """
-    level, count, fits = alpha / ATTEMPTS, len(seeds), []
-    for entry in entries:
-        tell(f"Searching for the shortest schedule of {entry.name}")
-        fits.append(search(runner, entry, target, search_seeds(seeds)))
+    level, count = alpha / ATTEMPTS, len(seeds)
+    fits = runner.lanes.map(partial(search, runner, target=target, seeds=search_seeds(seeds)), entries)
     lengths = [
         fit.steps_for(target, count, level) if fit else entry.settings["train.steps"]
         for entry, fit in zip(entries, fits, strict=True)

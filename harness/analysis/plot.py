@@ -2,45 +2,29 @@
 
 import math
 import textwrap
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..errors import UsageError
+from .canvas import MOST_GROUPS, Spell, canvas, shortened
 from .comparison import seconds_text
 from .curves import Point
-from .fonts import families_for
 from .groups import Axis, Group
-from .tables import plain, width
-
-MOST_GROUPS = 10  # as many as there are colours; the slower ones are left out
-STYLE: Any = {"text.parse_math": False, "font.size": 11, "axes.spines.top": False, "axes.spines.right": False}
-FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_path(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise UsageError(f"cannot draw a plot into {path}; its name must end in {', '.join(FORMATS)}")
+from .tables import width
 
 
 def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figure:
     """Plot `groups`, of which `result` is the comparison, into `path`."""
     target = result["target"]
     order = sorted(zip(groups, result["groups"], strict=True), key=lambda pair: _place(pair[1]))[:MOST_GROUPS]
-    families, missing = families_for(plain(result["verdict"] + "".join(row["name"] for _, row in order)))
-    # An SVG can leave its text to the viewer's fonts. Elsewhere, code points at least keep the names apart.
-    as_text = bool(missing) and path.suffix.lower() == ".svg"
-    spelled = {} if as_text else {ord(character): ascii(character)[1:-1] for character in missing}
-    order = [(group, _as_drawn(row, target, spelled)) for group, row in order]
-    with rc_context(STYLE | {"font.family": families, "svg.fonttype": "none" if as_text else "path"}):
-        figure = Figure(figsize=(11, 6), layout="constrained")
+    with canvas(path, result["verdict"] + "".join(row["name"] for _, row in order), (11, 6)) as (figure, spell):
+        order = [(group, _as_drawn(row, target, spell)) for group, row in order]
         title = textwrap.fill(_title(result, order[0][1]), 80, max_lines=1, placeholder=" …")
         figure.suptitle(title, fontsize=17, fontweight="bold")
         labels = [_label(row) for _, row in order]
@@ -57,24 +41,19 @@ def draw(groups: Sequence[Group], result: Mapping[str, Any], path: Path) -> Figu
         _panel(by_steps, over_steps, ranked, target)
         legend = key.legend(lines, labels, loc="center", ncols=columns, frameon=False)
         legend.get_texts()[0].set_fontweight("bold" if result["winner"] else "normal")
-        caption = f"{plain(result['verdict']).translate(spelled)} Lines are means over seeds; bands span all seeds."
+        caption = f"{spell(result['verdict'])} Lines are means over seeds; bands span all seeds."
         if any(group.shorter for group in groups):
             caption += " Each line joins the final losses of two schedules."
         if len(groups) > len(order):
             caption += f" The best {len(order)} of {len(groups)} groups are drawn."
         figure.supxlabel(textwrap.fill(caption, 150, max_lines=4), fontsize=9, color="0.3")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings():
-            if as_text:
-                warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure.savefig(path, dpi=110)
     return figure
 
 
-def _as_drawn(row: Mapping[str, Any], target: float | None, spelled: Mapping[int, str]) -> dict[str, Any]:
+def _as_drawn(row: Mapping[str, Any], target: float | None, spell: Spell) -> dict[str, Any]:
     """A row with a name that can be drawn, and with no arrival at a target other than the plot's."""
     unscored = {} if row["target"] == target else dict.fromkeys(("met", "steps_to_target", "seconds_to_target"))
-    return {**row, **unscored, "name": plain(row["name"]).translate(spelled)}
+    return {**row, **unscored, "name": spell(row["name"])}
 
 
 def _place(row: Mapping[str, Any]) -> tuple[bool, float, float]:
@@ -101,8 +80,7 @@ def _label(row: Mapping[str, Any]) -> str:
         state = seconds_text(row["seconds_to_target"]["mean"])
     else:
         state = f"{'' if row['met'] is None else 'missed, '}ends at {row['val_loss']['mean']:.3f}"
-    name = row["name"]
-    return f"{name if len(name) <= 48 else '…' + name[-47:]}: {state}{', not ranked' if row['not_ranked'] else ''}"
+    return f"{shortened(row['name'])}: {state}{', not ranked' if row['not_ranked'] else ''}"
 
 
 class Curve(NamedTuple):

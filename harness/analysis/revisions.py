@@ -72,13 +72,14 @@ def environment(source: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(import_path(source))}
 
 
-def settings_in(source: Path, arguments: Sequence[str]) -> tuple[dict[str, Any], Fingerprints]:
-    """The settings and the data that a copy's own code and recipes make of `CONFIG [key=value ...]`."""
+def settings_in(source: Path, arguments: Sequence[str], ranks: int) -> tuple[dict[str, Any], Fingerprints]:
+    """The settings and the data that a copy's own code and recipes make of `CONFIG [key=value ...]`, on `ranks`."""
     name, *overrides = arguments
     if (path := Path(name).resolve()).is_relative_to(ROOT) and (own := source / path.relative_to(ROOT)).is_file():
         name = str(own)
     command = [sys.executable, "-P", "-c", PRINT_CONFIG, name, *overrides]
-    done = subprocess.run(command, env=environment(source), capture_output=True, text=True)
+    launched = environment(source) | {"WORLD_SIZE": str(ranks)}  # which every revision's fitted batch reads
+    done = subprocess.run(command, env=launched, capture_output=True, text=True)
     if done.returncode:
         raise UsageError(done.stderr.strip().rpartition("\n")[2])
     config, train, val = json.loads(done.stdout.splitlines()[-1])

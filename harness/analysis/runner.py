@@ -16,24 +16,25 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..interrupts import Interrupts
 from ..run_folder import summary_if_any
 from ..source import content_hash
 from .comparison import seconds_text
 from .curves import Run
 from .groups import Group
+from .lanes import Lane, Lanes
 from .revisions import environment, import_path
 from .runs import read_folder
 from .tables import plain
 
 # Trains with the given settings, by dotted key, into the given run folder.
-Launch = Callable[[Mapping[str, Any], Path], None]
+Launch = Callable[[Mapping[str, Any], Path, Lane], None]
+# Says why the unfinished run in a folder is not worth going on with, if it is not.
+Judge = Callable[[Path], str | None]
 # The trainer's errors that a setting causes. Any other may be the machine's, as the operating system's always are.
 SETTING_ERROR = re.compile(
     r"^(\[rank\d+\]: )?(error: (out of memory|(?!/)[^/\n]*\b(model|optim|train)\.\w)"
@@ -50,6 +51,10 @@ class RunFailed(UsageError):
 
 class BadSetting(UsageError):
     """A config cannot run: it is refused, or runs out of memory."""
+
+
+class Dropped(Exception):
+    """A trial was stopped early, as hopeless."""
 
 
 class SourceChanged(UsageError):
@@ -85,7 +90,7 @@ def file_name(name: str) -> str:
 
 def tell(text: str) -> None:
     """Progress goes to stderr, so that stdout holds the result alone."""
-    print(plain(text), file=sys.stderr, flush=True)
+    print(f"{plain(text)}\n", end="", file=sys.stderr, flush=True)  # in one piece, since lanes share it
 
 
 @dataclass
@@ -93,6 +98,7 @@ class Runner:
     folder: Path
     launch: Launch
     keep_checkpoints: bool = False
+    lanes: Lanes = field(default_factory=Lanes)
     used: dict[Path, Path] = field(default_factory=dict)  # each run folder so far, and its entry's source
     hardware: set[str | None] = field(default_factory=set)  # that they ran on
 
@@ -100,26 +106,19 @@ class Runner:
         name = file_name(entry.name)
         return self.folder / part / f"{name}-{entry.digest()}" / f"{name}-seed{seed}"
 
-    def run(self, entry: Entry, seed: int, part: str = "runs") -> Run:
-        """The entry's run with this seed, in the subfolder `part`: read if it has ended, else trained or resumed."""
+    def run(self, entry: Entry, seed: int, part: str = "runs", judge: Judge = lambda _: None) -> Run:
+        """The entry's run with this seed, in the subfolder `part`: read if it has ended, else trained or resumed.
+
+        Call this within `lanes.map`, which lets Ctrl-C save the run.
+        """
         folder = self.place(entry, seed, part)
         if edited_modules(folder, entry.source) or read_other_data(folder, entry) or is_damaged(folder):
             set_aside(folder)
         earlier = has_ended(folder)
         if not earlier:
-            group = entry.settings.get("wandb.group") or self.folder.resolve().name
-            try:
-                (entry.launch or self.launch)({**entry.settings, "seed": seed, "wandb.group": group}, folder)
-            finally:
-                if has_ended(folder) and not self.keep_checkpoints:
-                    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
-            if read_other_data(folder, entry):
-                set_aside(folder)
-                raise SourceChanged(DATA_CHANGED)
-            if not has_ended(folder):
-                raise RunFailed(f"the run in {folder} failed, as shown above; the same command goes on from there")
+            self.train(entry, seed, folder, judge)
         self.used[folder] = entry.source
-        for used in [folder] if earlier else self.used:
+        for used in [folder] if earlier else list(self.used):
             if edited := edited_modules(used, self.used[used]):
                 raise SourceChanged(f"{edited[0]} was edited meanwhile; the same command repeats the runs that used it")
         run = read_folder(folder)
@@ -129,13 +128,32 @@ class Runner:
         tell(f"  {entry.name}, seed {seed}, {steps} steps: {result}{' (run earlier)' if earlier else ''}")
         return run
 
+    def train(self, entry: Entry, seed: int, folder: Path, judge: Judge) -> None:
+        group = entry.settings.get("wandb.group") or self.folder.resolve().name
+        try:
+            with self.lanes.taken(give_up=lambda: judge(folder)) as lane:
+                if not lane.must_stop():
+                    (entry.launch or self.launch)({**entry.settings, "seed": seed, "wandb.group": group}, folder, lane)
+        finally:
+            reason = None if has_ended(folder) else judge(folder)
+            if (reason or has_ended(folder)) and not self.keep_checkpoints:
+                shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        if read_other_data(folder, entry):
+            set_aside(folder)
+            raise SourceChanged(DATA_CHANGED)
+        if reason:
+            self.used[folder] = entry.source
+            raise Dropped(reason)
+        if not has_ended(folder):
+            if self.lanes.stopping():
+                raise KeyboardInterrupt
+            raise RunFailed(f"the run in {folder} failed, as shown above; the same command goes on from there")
+
     def interleave(self, entries: Sequence[Entry], seeds: Sequence[int], part: str = "runs") -> list[Group]:
         """Run every entry on every seed. They take turns at going first, so that a machine's drift hits all alike."""
-        groups = [Group(entry.name, []) for entry in entries]
-        for turn, seed in enumerate(seeds):
-            for index in ((turn + i) % len(entries) for i in range(len(entries))):
-                groups[index].runs.append(self.run(entries[index], seed, part))
-        return groups
+        order = [((turn + i) % len(entries), seed) for turn, seed in enumerate(seeds) for i in range(len(entries))]
+        runs = dict(zip(order, self.lanes.map(lambda job: self.run(entries[job[0]], job[1], part), order), strict=True))
+        return [Group(entry.name, [runs[index, seed] for seed in seeds]) for index, entry in enumerate(entries)]
 
     def claim(self, kind: str, *terms: str) -> tuple[str, list[str]]:
         """A suffix for the files of a result, and what it rests on: the runs so far, and any other `terms`.
@@ -195,33 +213,35 @@ def python_on(ranks: int) -> list[str]:
     return [sys.executable, *(torchrun if ranks > 1 else [])]
 
 
-def launch_trainer(source: Path, ranks: int, settings: Mapping[str, Any], folder: Path, trial: bool = False) -> None:
-    """Train in a new process. Ctrl-C or SIGTERM lets it save, and then raises KeyboardInterrupt.
+def launch_trainer(
+    source: Path, ranks: int, settings: Mapping[str, Any], folder: Path, lane: Lane, trial: bool = False
+) -> None:
+    """Train in a new process, which is left to save if its lane must stop.
 
     The errors of a `trial` are read, to raise BadSetting if its config is to blame.
     """
-    config = source / "next_run.yaml"
+    config = source / f"run-{digest(str(folder))}.yaml"
     config.write_text(json.dumps({**settings, "run.dir": str(folder)}, ensure_ascii=False), encoding="utf-8")
-    with (
-        # torchrun answers every interrupt and divergence with a traceback, so its errors wait for a real failure.
-        tempfile.TemporaryFile("w+", errors="replace") as held,
-        Interrupts() as interrupts,
-        subprocess.Popen(
+    # torchrun answers every interrupt and divergence with a traceback, so its errors wait for a real failure.
+    with tempfile.TemporaryFile("w+", errors="replace") as held:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # inherited, or Ctrl-C breaks into its imports
+        trainer = subprocess.Popen(
             [*python_on(ranks), source / "train_gpt.py", config],
-            env=environment(source),
+            env={**environment(source), **lane.environment},
             stdout=subprocess.DEVNULL,
-            stderr=held if ranks > 1 or trial else None,
-            preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_IGN),  # or Ctrl-C breaks into its imports
-        ) as trainer,
-    ):
-        while trainer.poll() is None and not interrupts.received:
-            with suppress(subprocess.TimeoutExpired):
-                trainer.wait(0.2)
-        if interrupts.received:
+            stderr=held if ranks > 1 or trial or lane.environment else None,
+        )
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            while trainer.poll() is None:
+                if lane.must_stop():
+                    return
+                with suppress(subprocess.TimeoutExpired):
+                    trainer.wait(0.2)
+        finally:
             trainer.terminate()
             trainer.wait()
-            raise KeyboardInterrupt
-        if not has_ended(folder):
+        if not has_ended(folder) and not lane.must_stop():
             held.seek(0)
             sys.stderr.write(errors := held.read())
             if trial and SETTING_ERROR.search(errors) and not SYSTEM_ERROR.search(errors):

@@ -82,15 +82,19 @@ def read_folder(folder: Path) -> Run:
         raise UsageError(f"{folder} is unfinished; `speedrun train` with its name resumes it")
     settings = _read_settings((folder / CONFIG).read_bytes(), folder / CONFIG)
     try:
-        rows = json.loads(f"[{','.join(line for line in whole_lines(folder / METRICS) if 'val_loss' in line)}]")
-        curve = [Point(int(row["step"]), float(row["train_seconds"]), float(row["val_loss"])) for row in rows]
-        run = _own_run(folder, curve, settings, summary)
+        run = _own_run(folder, read_curve(folder), settings, summary)
         whole = run.diverged or (_is_whole(run, summary["steps"]) and _agrees(run, summary))
     except (ValueError, TypeError, LookupError):
         whole = False
     if not whole:
         raise UsageError(f"{folder / METRICS} is missing, damaged or cut short")
     return run
+
+
+def read_curve(folder: Path) -> list[Point]:
+    """The validations so far."""
+    rows = json.loads(f"[{','.join(line for line in whole_lines(folder / METRICS) if 'val_loss' in line)}]")
+    return [Point(int(row["step"]), float(row["train_seconds"]), float(row["val_loss"])) for row in rows]
 
 
 def _read_log(path: Path) -> list[Run]:

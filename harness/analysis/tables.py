@@ -78,10 +78,16 @@ def _p(p: float | None) -> str:
 
 def _whole_runs(group: Mapping[str, Any]) -> list[str]:
     start = [group["name"], str(group["count"]), "-" if group["met"] is None else str(group["met"])]
+    if group["diverged"]:
+        return [*start, "-", "-", loss_text(group), "-"]
+    length = f"{group['steps']:.0f}", f"{group['train_seconds']:.1f}"
+    return [*start, *length, loss_text(group), _p(group["p_under_target"])]
+
+
+def loss_text(group: Mapping[str, Any]) -> str:
     if not (loss := group["val_loss"]):
-        return [*start, "-", "-", f"{group['diverged']} diverged", "-"]
-    text = f"{loss['mean']:.5f}" + (f" ± {loss['interval'][1] - loss['mean']:.5f}" if loss["interval"] else "")
-    return [*start, f"{group['steps']:.0f}", f"{group['train_seconds']:.1f}", text, _p(group["p_under_target"])]
+        return f"{group['diverged']} diverged"
+    return f"{loss['mean']:.5f}" + (f" ± {loss['interval'][1] - loss['mean']:.5f}" if loss["interval"] else "")
 
 
 def _track_3(group: Mapping[str, Any]) -> list[str]:
@@ -96,17 +102,17 @@ def _to_target(group: Mapping[str, Any]) -> list[str]:
     for time in group["steps_to_target"], group["seconds_to_target"]:
         if time:
             digits = 0 if time is group["steps_to_target"] else 1 if time["mean"] >= 10 else 2
-            cells.append(_ranged(time["mean"], time["interval"], digits))
+            cells.append(ranged(time["mean"], time["interval"], digits))
         else:
             cells.append("diverged" if group["diverged"] else "missed")
     if not (times := group["ratio_to_first"]):
         return [*cells, "not ranked" if group["not_ranked"] else "", ""]
     if times["ratio"]:
-        ratio = _ranged(times["ratio"], times["low"] and (times["low"], times["high"]), 2)
+        ratio = ranged(times["ratio"], times["low"] and (times["low"], times["high"]), 2)
     else:
         ratio = f"over {times['low']:.2f}" if times["low"] else f"under {times['high']:.2f}" if times["high"] else "-"
     return [*cells, ratio, _p(times["p"])]
 
 
-def _ranged(mean: float, interval: Sequence[float] | None, digits: int) -> str:
+def ranged(mean: float, interval: Sequence[float] | None, digits: int) -> str:
     return f"{mean:.{digits}f}" + (f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else "")

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from gpt_speedrun.configs.schema import MISTAKES, Config, load
+from gpt_speedrun.configs.trained import first_weights
 from gpt_speedrun.data import Corpus, open_corpus, would_read
 from gpt_speedrun.data.cache import cache_folder
 from gpt_speedrun.harness import checkpoint, collector, device, memory, nodes, probe
@@ -109,7 +110,7 @@ def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
     config, ranks, plan, corpus, model, *_ = parts
     rows = corpus.train_rows(0, -(-COUNTED_TOKENS // config.train.seq_len), config.seed)
     counts = np.bincount(rows.ravel(), minlength=model.vocab_size)
-    if config.model.unigram_bias and step == 0:
+    if config.model.unigram_bias and step == 0 and not config.train.init_from:
         set_unigram_bias(model.head.weight, device.send(counts, ranks.device))
     sizes = {stage.candidates for stage in plan.stages} - {0}
     return {size: CandidateSampler(counts, size, config.seed, ranks.device) for size in sizes}
@@ -290,6 +291,7 @@ def train(config: Config, ranks: Ranks) -> int:
             return int(previous["status"] == "diverged")
         saved = checkpoint.resume(path, ranks, parts.plain, router, warn)
         done, seconds = (saved.step, saved.train_seconds) if saved else (0, 0.0)
+        first = {} if saved else first_weights(config, parts.plain, ranks)
 
         record = Record(folder, config, parts.source, about, done) if folder else NoRecord()
         ranks.on_first(lambda: parts.corpus.keep_tokenizer(path))
@@ -309,6 +311,9 @@ def train(config: Config, ranks: Ranks) -> int:
             record.note([f"resuming from step {done}"])
             del saved
         else:
+            if first:
+                model.load_weights(first)
+                del first
             record.log({"step": 0, "train_seconds": 0.0, "tokens": 0, "val_loss": validate(parts, 0)})
 
         status, exit_status = timed_loop(parts, record, path, done, seconds)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gpt_speedrun.configs.fitting import fitted
+from gpt_speedrun.configs.origin import Origin
+from gpt_speedrun.configs.starting import FINETUNE, INIT_FROM, Layers, merged, refuse_misfit, starting_from
 from gpt_speedrun.data import resumed_tokenizer, settled
 from gpt_speedrun.data.config import DataConfig, DataError
 from gpt_speedrun.harness.config import RunConfig, TrainConfig, WandbConfig
@@ -45,7 +47,10 @@ class Config:
 def resumed(folder: Path, run_dir: str | None) -> dict[str, Any]:
     """The settings of the run in `folder`, which can only go on there."""
     if (folder / WEIGHTS).exists():
-        raise UsageError(f"{folder} is an export and cannot be resumed; to train anew, name its run's {CONFIG}")
+        raise UsageError(
+            f"{folder} is an export and cannot be resumed; write {INIT_FROM}={folder} to train on from it, "
+            f"or name its run's {CONFIG} to train anew"
+        )
     if not run_dir or user_path(run_dir).resolve() != folder.resolve():
         raise UsageError(f"{folder} resumes only in place; to repeat it from the start, name {folder / CONFIG}")
     values = read_config(folder / CONFIG, RECIPES)
@@ -64,21 +69,27 @@ def load(arguments: Sequence[str], fit: bool = True, ranks: int | None = None) -
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
         name, overrides = arguments[0], arguments[1:]
     changes = read_overrides(overrides, Config)
-    if (Path(name) / CONFIG).is_file():
-        layers = {Path(name): resumed(Path(name), changes.get("run.dir", name)) | {"run.dir": name}}
-    else:
-        layers = read_layers(find_config(name, RECIPES), RECIPES)
+    layers: Layers = {}
+    if resuming := (Path(name) / CONFIG).is_file():
+        layers[Path(name)] = resumed(Path(name), changes.get("run.dir", name)) | {"run.dir": name}
+    elif overrides is not arguments or not changes.get(INIT_FROM):
+        layers |= read_layers(find_config(name, RECIPES), RECIPES).items()
+    layers["the command"] = changes
+    start = merged(layers).get(INIT_FROM)
+    if origin := Origin.find(start) if isinstance(start, str) and not resuming else None:
+        layers = starting_from(origin, layers)
 
     # What is `given` on top of a recipe for stdlib may be other data, which its target and length do not suit.
     recipe, values, given = None, dict[str, Any](), dict[str, Any]()
     for path, layer in layers.items():
         given |= layer
-        if path.parent == RECIPES.resolve() and path.stem in FOR_STDLIB:
+        if isinstance(path, Path) and path.parent == RECIPES.resolve() and path.stem in (*FOR_STDLIB, FINETUNE.stem):
             recipe, values, given = path.stem, values | given, {}
-    given |= changes
     config = build(Config, values | given)
     config.check()
     config = replace(config, data=settled(config.data.absolute(), insisted=changes))
+    if origin:
+        refuse_misfit(origin, config.data, config.model, config.train.seq_len)
     own = build(Config, values).data.absolute() if recipe else config.data
     keys = ("source", "val_source", "vocab_size", "tokenizer")
     other = [key for key in keys if getattr(config.data, key) != getattr(own, key)]
@@ -86,4 +97,6 @@ def load(arguments: Sequence[str], fit: bool = True, ranks: int | None = None) -
         config.train.target_loss = None
     if fit and recipe == DEFAULT_RECIPE and "source" in other and "train.steps" not in given:
         config.train = fitted(config.train, config.data, given, ranks)
+    if fit and recipe == FINETUNE.stem and "train.steps" not in given:
+        config.train = fitted(config.train, config.data, [*given, "train.val_every"], ranks, most=config.train.steps)
     return config

@@ -33,6 +33,8 @@ class DataConfig:
     val_tokens: int | None = None
     # How many validation tokens to skip. Tune on a later slice than the one that you report.
     val_offset: int = 0
+    # How many training tokens to skip. A branch off a run, by `train.init_from`, skips those that the run has read.
+    skip_tokens: int = 0
     # Draw the training rows in a fresh seeded order on each pass. false reads them in file order.
     shuffle: bool = True
     # The field of JSON Lines, CSV, TSV, Parquet and hf: records that holds the text.
@@ -67,8 +69,9 @@ class DataConfig:
                     f"data.weights is {self.weights}; give one for each of the {sources} in data.source, "
                     "none negative and not all 0"
                 )
-        if self.val_offset < 0:
-            raise DataError(f"data.val_offset is {self.val_offset}; use 0 or more")
+        for key in ("val_offset", "skip_tokens"):
+            if not 0 <= getattr(self, key) < 2**62:
+                raise DataError(f"data.{key} is {getattr(self, key)}; use 0 or more")
         try:
             "a".encode(self.encoding)
         except (LookupError, ValueError):

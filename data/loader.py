@@ -56,6 +56,7 @@ class Corpus:
 
     def train_rows(self, first: int, count: int, seed: int) -> np.ndarray:
         """Rows `first` to `first + count` of an endless sequence, int64 [count, seq_len + 1]. A pass has each once."""
+        first += -(-self._config.skip_tokens // self.seq_len)
         places: list[tuple[int, int]] = []
         while len(places) < count:
             block, start = divmod(first + len(places), BLOCK_ROWS)

@@ -137,6 +137,17 @@ class Tokenizer:
         partial.replace(folder / TOKENIZER_FILE)
 
 
+def as_gpt2(tokenizer: Tokenizer, cut: bool) -> Tokenizer | None:
+    """GPT-2's, if that is what a tokenizer.json holds. With `cut`, it may be one that `Tokenizer.save` wrote."""
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer.spec["model"].get("merges", [])]
+    if not tokenizer.end_of_text + 1 == tokenizer.vocab_size == BYTES_VOCAB_SIZE + len(merges):
+        return None
+    gpt2 = Tokenizer(tokenizer.vocab_size)
+    gpt2._merges = merges
+    whole = hashlib.sha256("\n".join(["#version: 0.2", *merges, ""]).encode()).hexdigest() == MERGES_SHA256
+    return gpt2 if whole or (cut and gpt2.spec == tokenizer.spec) else None
+
+
 def from_letters(spelling: str) -> bytes:
     return spelling.translate(_LETTER_TO_BYTE).encode("latin-1", "replace")
 
@@ -185,4 +196,4 @@ def hub_file(repo: str, name: str, advice: str) -> Path:
         hub.get_hf_file_metadata(hub.hf_hub_url(repo, name))  # offline, fails at once; a download retries
         return Path(hub.hf_hub_download(repo, name))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
-        raise DataError(f"cannot download the tokenizer of {repo} ({type(error).__name__}); {advice}") from None
+        raise DataError(f"cannot download {name} of {repo} ({type(error).__name__}); {advice}") from None

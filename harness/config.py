@@ -14,6 +14,8 @@ class RunConfig:
 
 @dataclass
 class TrainConfig:
+    # Start from these weights, with their architecture and tokenizer: a run, an export or hf:openai-community/gpt2.
+    init_from: str | None = None
     # Optimizer steps. Every schedule is a fraction of this.
     steps: int = 500
     # Tokens in a row: the model's context.

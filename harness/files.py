@@ -1,6 +1,7 @@
 """Paths as users type them, and writing a file so that a crash leaves the old one or the new, never a part."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,7 +41,7 @@ def filling(folder: Path) -> Iterator[None]:
     except BaseException:
         with suppress(OSError):
             for file in folder.glob("*"):
-                file.unlink()
+                shutil.rmtree(file) if file.is_dir() else file.unlink()
             for path in made:
                 path.rmdir()
         raise

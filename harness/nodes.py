@@ -10,7 +10,15 @@ from .ranks import Ranks
 from .run_folder import CONFIG, summary_if_any
 
 # Only rank 0 uses the first two. Data may lie anywhere: its fingerprints say whether it is the same.
-LOCAL_KEYS = ("run.", "wandb.", "train.micro_tokens", "data.source", "data.val_source", "data.tokenizer")
+LOCAL_KEYS = (
+    "run.",
+    "wandb.",
+    "train.micro_tokens",
+    "data.source",
+    "data.val_source",
+    "data.tokenizer",
+    "train.init_from",
+)
 
 
 def common_config(ranks: Ranks, load: Callable[[Sequence[str]], Any], arguments: Sequence[str]) -> Any:

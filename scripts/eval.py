@@ -5,13 +5,13 @@ With neither --text nor --hellaswag, the text is the run's own validation slice.
 
 __lazy_modules__ = [
     "tqdm",
+    "gpt_speedrun.configs.trained",
     "gpt_speedrun.data",
     "gpt_speedrun.data.hellaswag",
     "gpt_speedrun.data.loader",
     "gpt_speedrun.harness.device",
     "gpt_speedrun.harness.progress",
     "gpt_speedrun.model.evaluate",
-    "gpt_speedrun.scripts.export",
 ]
 
 import json
@@ -19,10 +19,11 @@ import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 from tqdm import tqdm
 
+from gpt_speedrun.configs.origin import Origin
+from gpt_speedrun.configs.trained import Trained, load
 from gpt_speedrun.data import open_corpus, read_tokens, text_bytes
 from gpt_speedrun.data.hellaswag import questions
 from gpt_speedrun.data.loader import scoring_rows
@@ -31,11 +32,11 @@ from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
 from gpt_speedrun.model.evaluate import ending_losses, frequency_bands, total_losses
-from gpt_speedrun.scripts.export import Trained, load
+from gpt_speedrun.scripts.export import MODELS
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or an export")
+    parser.add_argument("run", metavar="RUN", help=MODELS)
     task = parser.add_mutually_exclusive_group()
     task.add_argument("--text", nargs="+", metavar="SOURCE", help="a file, folder, glob or hf:owner/name")
     task.add_argument("--hellaswag", nargs="?", const="", metavar="FILE", help="from Hugging Face, or from JSON Lines")
@@ -57,10 +58,10 @@ def score_text(trained: Trained, args: Namespace) -> dict[str, float]:
             raise UsageError(f"{' '.join(args.text)} has no text to score")
         inputs, targets = scoring_rows(tokens, seq_len)
     else:
-        if not (args.run / SUMMARY).exists():
+        if not (folder := Origin.find(args.run).folder) or not (folder / SUMMARY).exists():
             raise UsageError(f"{args.run} has no validation text of its own; name some with --text")
-        corpus = open_corpus(config.data, seq_len, 1, warn, read_summary(args.run))
-        if corpus.val_fingerprint != read_summary(args.run).get("val_fingerprint"):
+        corpus = open_corpus(replace(config.data, skip_tokens=0), seq_len, 1, warn, read_summary(folder))
+        if corpus.val_fingerprint != read_summary(folder).get("val_fingerprint"):
             raise UsageError(f"the validation text has changed since {args.run} was trained; name some with --text")
         inputs, targets = corpus.val_rows()
         targets.ravel()[args.limit or targets.size :] = -1

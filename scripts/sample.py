@@ -1,22 +1,22 @@
 """Continue a prompt with a trained model, printing each token as it comes."""
 
 __lazy_modules__ = [
+    "gpt_speedrun.configs.trained",
     "gpt_speedrun.model.generate",
-    "gpt_speedrun.scripts.export",
 ]
 
 from argparse import ArgumentParser, Namespace
 from codecs import iterdecode
 from itertools import islice, takewhile
-from pathlib import Path
 
+from gpt_speedrun.configs.trained import load
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.model.generate import generate, lay_out_for_decoding
-from gpt_speedrun.scripts.export import load
+from gpt_speedrun.scripts.export import MODELS
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or an export")
+    parser.add_argument("run", metavar="RUN", help=MODELS)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="how the document starts")
     parser.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
     parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")

@@ -69,9 +69,11 @@ def open_corpus(
                 else f"its {one_pass:,} training tokens"
             )
             say(f"this run makes {passes:,.2f} passes over {tokens}; the validation loss may rise after the first")
-    if not sources[1:]:
-        return sources[0]
-    return Mixture(sources, [weights[n] for n in used], *opened([shard for n in used for shard in splits[n][0]]))
+    corpus = sources[0]
+    if sources[1:]:
+        corpus = Mixture(sources, [weights[n] for n in used], *opened([shard for n in used for shard in splits[n][0]]))
+    corpus.skipped_rows = -(-config.skip_tokens // seq_len)
+    return corpus
 
 
 def _splits(

@@ -24,6 +24,8 @@ GPT2_LAST_IDS = 50000  # no common tokenizer but GPT-2's ends between here and 5
 class Corpus:
     """A run's training and validation tokens."""
 
+    skipped_rows = 0  # by `data.skip_tokens`
+
     def __init__(
         self,
         train: list[Shard],
@@ -56,10 +58,9 @@ class Corpus:
 
     def train_rows(self, first: int, count: int, seed: int) -> np.ndarray:
         """Rows `first` to `first + count` of an endless sequence, int64 [count, seq_len + 1]. A pass has each once."""
-        first += -(-self._config.skip_tokens // self.seq_len)
         places: list[tuple[int, int]] = []
         while len(places) < count:
-            block, start = divmod(first + len(places), BLOCK_ROWS)
+            block, start = divmod(self.skipped_rows + first + len(places), BLOCK_ROWS)
             places += self._located(block, seed)[start : start + count - len(places)]
         width = self.seq_len + 1
         rows = np.empty((count, width), np.int64)

@@ -30,6 +30,7 @@ class Mixture(Corpus):
         self.train_fingerprint = json_digest([[s.train_fingerprint for s in sources], self.shares])[:16]
 
     def train_rows(self, first: int, count: int, seed: int) -> np.ndarray:
+        first += self.skipped_rows
         rows, (periods, place) = np.empty((count, self.seq_len + 1), np.int64), divmod(first, PERIOD)
         whose = self._order[(place + np.arange(count)) % PERIOD]
         for n, source in enumerate(self._sources):

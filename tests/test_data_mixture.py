@@ -56,6 +56,11 @@ def test_rows_do_not_depend_on_how_they_are_asked_for(sources, first):
     assert set(np.diff(rows[rows[:, 0] < 10000, 0]) % 400) == {8}  # none is skipped or repeated
 
 
+def test_skipped_tokens_are_the_mixtures_first(sources):
+    rows = mixed(sources, [1, 2, 3]).train_rows(5, 20, 0)
+    assert (mixed(sources, [1, 2, 3], skip_tokens=5 * 8).train_rows(0, 20, 0) == rows).all()
+
+
 def test_validation_takes_from_each_source_alike_whatever_the_weights(sources):
     corpora = [mixed(sources, weights, val_tokens=300) for weights in ([1, 1, 1], [8, 1, 1], [0, 1, 0], [2, 2, 2])]
     assert len({corpus.val_fingerprint for corpus in corpora}) == 1

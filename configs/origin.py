@@ -34,7 +34,9 @@ class Origin:
         if str(name).startswith(HUB_PREFIX):
             return cls(str(name))
         if not name or not (path := user_path(name)).exists():
-            raise UsageError(f"{name} does not exist; name a run folder, an export or {HUB_PREFIX}{GPT2_REPO}")
+            raise UsageError(
+                f"{name or 'an empty name'} does not exist; name a run folder, an export or {HUB_PREFIX}{GPT2_REPO}"
+            )
         run = path.absolute().parent.parent
         if path.match("step_*.safetensors") and (run / CONFIG).is_file():
             return cls(str(path.absolute()), run, path)

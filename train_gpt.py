@@ -250,6 +250,7 @@ def timed_loop(parts: Parts, record: NoRecord, path: Path, done: int, seconds: f
                 last_save = time.monotonic()
             if stop and done < config.steps:
                 return "interrupted", 128 + stop
+    record.add(blew_up=diagnostics.culprit())  # norms can keep the loss finite on wrecked weights
     return "finished", 0
 
 

@@ -58,7 +58,7 @@ def resume_advice(folder: Path) -> str:
 
 
 def cause(blew_up: Mapping[str, Any] | None) -> str:
-    """Why a run diverged, from that entry of its summary."""
+    """Why a run went wrong, from that entry of its summary."""
     if not blew_up:
         return "The loss blew up. Try a lower learning rate."
     name, step, gain, blown = (blew_up[key] for key in ("parameter", "step", "gain", "blown"))
@@ -85,6 +85,8 @@ def verdict(summary: Mapping[str, Any], folder: Path, rows: Sequence[Mapping[str
     else:
         first = f"step {summary['steps_to_target']}, {summary['seconds_to_target']:.1f} s"
         text = f"Met the target of {target:g} at {first}; {end}."
+    if summary.get("blew_up") and summary["steps_to_target"] is None:
+        text += f"\n{cause(summary['blew_up'])}"
     lowest, step = min(((row["val_loss"], row["step"]) for row in rows if "val_loss" in row), default=(loss, 0))
     if step and loss > lowest + RISE:
         text += f"\nThe loss rose from {lowest:.4f} at step {step}. If the text ran out, take fewer steps or add text."

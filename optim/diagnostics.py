@@ -78,7 +78,7 @@ class Diagnostics:
         if self.pause:
             with self.pause(), self._timed():
                 for shard, old in zip(shards, before, strict=True):
-                    self._norms["weight"][shard.name] = torch.linalg.vector_norm(shard.local)
+                    self._norms["weight"][shard.name] = _norm(shard.local)
                     self._norms["update"][shard.name] = _change(shard, old)
 
     def read(self) -> dict[str, float | None]:
@@ -97,22 +97,25 @@ class Diagnostics:
             figures |= self._by_part(squares) if self.pause else {}
             return {key: value if math.isfinite(value) else None for key, value in figures.items()}
 
-    def culprit(self, step: int) -> dict[str, Any] | None:
-        """After `read`, on rank 0: the first parameter to blow up in `step` steps, or else the nearest to it by then.
+    def culprit(self, last: int | None = None) -> dict[str, Any] | None:
+        """After `read`, on rank 0: the first parameter that blew up, if any did.
 
+        If the run diverged on its weights after `last` steps, later ones do not count, and the nearest will do.
         Of several that are not finite, it is the last in the model, since a gradient carries its fault backwards.
         """
-        now = self._gains.setdefault(self._step + 1, {})
-        for shard, role in self.shards:
-            if shard.owned:
-                now[shard.name] = _gain(shard.local.norm().item(), _gain_factor(shard.local, role))
+        if last is not None:
+            owned = [(shard.name, shard.local, role) for shard, role in self.shards if shard.owned]
+            self._gains[self._step + 1] = {
+                name: _gain(_norm(w).item(), _gain_factor(w, role)) for name, w, role in owned
+            }
         gains: dict[int, Gains] = defaultdict(lambda: defaultdict(float))
         for seen in self.collectives.gather(self._gains):
-            for at in [at for at in seen if at <= step]:
+            for at in [at for at in seen if seen[at] and (last is None or at <= last)]:
                 gains[at] |= {name: max(gains[at][name], gain) for name, gain in seen[at].items()}
-        if not gains:
+        blown = [at for at in gains if _blown(gains[at])]
+        if not (gains if last is not None else blown):
             return None
-        at = min((at for at in gains if _blown(gains[at])), default=max(gains))
+        at = min(blown, default=max(gains))
         name = max(gains[at], key=lambda name: (gains[at][name], self.names.index(name)))
         gain = gains[at][name] if math.isfinite(gains[at][name]) else None
         return {"parameter": name, "step": at, "gain": gain, "blown": _blown(gains[at])}
@@ -165,14 +168,20 @@ def _moving(shard: Shard, most: int | None = None) -> Tensor:
 
 def _change(shard: Shard, old: Tensor) -> Tensor:
     """The norm of the update since `old` was copied from `_moving`."""
-    change = old.sub_(_moving(shard))
+    change = old.float().sub_(_moving(shard))
     if (grad := shard.local.grad) is not None and grad.is_sparse:
         return _norm_of_rows(rows_of(grad)[0], change.square_().mean(1), grad.shape)
-    return torch.linalg.vector_norm(change)
+    return _norm(change)
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    """By rows, so that a bf16 table is neither copied to fp32 nor has its whole norm rounded."""
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(tensor, dim=-1).float())
 
 
 def _row_moments(grad: Tensor) -> Moments:
-    ids, _, norms = sum_by_row(*rows_of(grad), len(grad))
+    ids, values = rows_of(grad)
+    ids, _, norms = sum_by_row(ids, values.float(), len(grad))
     return ids, norms.square() / grad.size(1)
 
 

@@ -33,6 +33,6 @@ def test_a_resumed_run_keeps_its_steps_and_names_no_host_user_or_path(tmp_path, 
     assert [row.step.num for row in rows] == ours == [0, 6, 10, 12]
     assert len({record.run.run_id for record in first + second if record.HasField("run")}) == 1
     sent = str(first + second)
-    assert "book.txt" in sent
+    assert "book.txt" in sent and "update_ratio/blocks.1" in sent and "lr_scale" in sent
     for private in ("private-host", socket.gethostname() + '"', "private-user", tmp_path.parent, ROOT, '"/'):
         assert str(private) not in sent

@@ -55,10 +55,12 @@ def test_figures_equal_norms_of_whole_tensors(case, monkeypatch):
 
 def test_rows_are_the_same_on_any_number_of_ranks_and_when_fewer_are_logged(tmp_path):
     settings = [*SPARSE, "optim.hidden.use=adamw", "optim.head.use=adamw", "train.steps=4", "train.val_every=2"]
+    settings += ["model.ngram_sharded=true"]
     train(tmp_path / "one", *settings)
     Run(tmp_path / "three", *settings, "train.log_every=3", ranks=3).ends_with(0)
     one, three = metrics(tmp_path / "one"), metrics(tmp_path / "three")
     assert [row["step"] for row in three] == [0, 2, 3, 4] and "update_ratio/ngram" in one[2]
+    assert summary(tmp_path / "three")["blew_up"] is None
     assert all(row["grad_norm"] > 0 and row["lr_scale"] > 0 for row in one[1:])
     for row in three:
         assert row | {"train_seconds": 0} == pytest.approx(one[row["step"]] | {"train_seconds": 0}, rel=2e-3)
@@ -87,6 +89,11 @@ def test_a_diverged_run_names_the_parameter_whose_rate_is_too_high(tmp_path, cap
     words = f"{name} blew up first" if scale > 1e3 else f"the largest was {name}"
     assert status == 1 and words in capsys.readouterr().out
     assert summary(tmp_path)["blew_up"]["parameter"] == name
+
+
+def test_a_run_that_finishes_on_wrecked_weights_says_so(tmp_path, capsys):
+    assert train(tmp_path, *SPARSE, "train.steps=3", "optim.groups=[{match: ngrams.1, lr_scale: 1e6}]") == 0
+    assert "ngrams.1 blew up first, to a gain of" in capsys.readouterr().out
 
 
 def spoil_a_gradient(parts):

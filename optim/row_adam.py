@@ -77,9 +77,10 @@ def _move(
     ids, sums, norms = sum_by_row(ids, values.to(variance.dtype), len(table))
     moment, beta2, rate = variance.index_select(0, ids), group["beta2"], lr
     if touched is not None:
-        moment *= beta2 ** (step - 1 - touched.index_select(0, ids))
+        decay = torch.full_like(step, beta2)  # made on the device, where a CUDA graph can record it
+        moment *= decay ** (step - 1 - touched.index_select(0, ids))
         touched.scatter_(0, ids, step.expand_as(moment))
-        rate = lr * (1 - beta2**step).sqrt()
+        rate = lr * (1 - decay**step).sqrt()
     variance.scatter_(0, ids, moment.lerp_(norms.square_().div_(table.shape[1]), 1 - beta2))
     change = sums.mul_((-rate / moment.sqrt_().add_(max(group["eps"], 1e-30)))[:, None])
     if group["weight_decay"]:

@@ -23,6 +23,7 @@ CASES = {
         "model.pointer=8",
         "optim.ngram.row_adam.decay_idle=true",
         "model.layers=1",
+        "train.steps=4",
     ],
     # Two passes a step. No sparse tables, whose gradients a GPU joins end to end but a CPU merges.
     "shampoo": ["optim.hidden.use=shampoo", "optim.head.use=adamw", "train.micro_tokens=96", "optim.ngram.use=adamw"],

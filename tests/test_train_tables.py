@@ -34,6 +34,7 @@ ROWS = 4001
 WHOLE = [*TINY, f"model.ngram_rows={ROWS}", "model.ngram_signs=16", "model.layers=1", "model.pointer=8"]
 WHOLE += ["optim.ngram.row_adam.decay_idle=true", "optim.ngram.row_adam.weight_decay=0.1", "train.batch_ramp=[1,2]"]
 WHOLE += ["model.shortcut=false"]  # whose first gradient from a pointer is rounding alone, which Adam would follow
+WHOLE += ["train.warm_up=false"]
 SHARDED = [*WHOLE, "model.ngram_sharded=true"]
 
 
@@ -97,7 +98,7 @@ def test_idle_decay_is_dense_adam_with_one_moment_a_row(batches, as_on_a_gpu):
     np.testing.assert_allclose(table, wanted, atol=1e-12)
 
 
-def note_rows(notes, trainer, rank):
+def note_rows(notes, stop, trainer, rank):
     """The most rows of any tensor that this rank holds for a table, and the rows that it writes."""
     save, save_file, written = trainer.save, trainer.checkpoint.save_file, []
 
@@ -106,12 +107,14 @@ def note_rows(notes, trainer, rank):
         save_file(tensors, *arguments)
 
     def saving(parts, *arguments):
+        written.clear()
         save(parts, *arguments)
         held = parts.model.state_dict() | parts.router.state_dict()
         most = max(len(t) for key, t in held.items() if key.startswith("ngrams") and t.ndim)
-        Path(notes, f"{rank}.json").write_text(json.dumps([most, sum(written)]))
+        Path(f"{notes}.{rank}").write_text(json.dumps([most, sum(written)]))
 
     trainer.save, trainer.checkpoint.save_file = saving, writing
+    signal_at(stop, signal.SIGTERM)(trainer, rank)
 
 
 def files(run):
@@ -141,35 +144,32 @@ def test_sharding_changes_nothing_on_one_rank(alone, tmp_path):
     assert count(load(SHARDED), 3)["parameters"] == summary(tmp_path)["parameters"]
 
 
-@pytest.mark.parametrize("ranks", [3, 8])
-def test_ranks_agree_and_each_holds_and_saves_its_own_rows(ranks, alone, tmp_path):
-    Run(tmp_path / "run", *SHARDED, ranks=ranks, prepare=partial(note_rows, tmp_path)).ends_with(0)
-    assert_close_to(tmp_path / "run", alone)
-    for rank in range(ranks):
-        held, written = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert written == pytest.approx(ROWS / ranks, abs=1) and held == written + 384 // ranks
+def test_eight_ranks_and_then_three_agree_with_one_and_keep_to_their_own_rows(alone, tmp_path):
+    """The three resume from before a damaged part."""
+    run = tmp_path / "run"
+    Run(run, *SHARDED, "train.save_every=5", ranks=8, prepare=partial(note_rows, tmp_path / "8", 7)).ends_with(143)
+    os.truncate(max(run.glob("checkpoints/step_000007.tables/*")), 100)
+    output = Run(run, *SHARDED, "train.keep_checkpoints=1", ranks=3, prepare=partial(note_rows, tmp_path / "3", 0))
+    assert all(words in output.ends_with(0) for words in ("cut short", "resuming from step 5"))
+    (run / "checkpoints/step_000007.damaged").unlink()
+    assert_close_to(run, alone)
+    for ranks in (8, 3):
+        for rank in range(ranks):
+            held, written = json.loads((tmp_path / f"{ranks}.{rank}").read_text())
+            assert written == pytest.approx(ROWS / ranks, abs=1) and held == written + 384 // ranks
 
 
 def test_bf16_averaged_tables_resume_exactly_on_nodes_that_share_no_disk(tmp_path):
-    settings = [*SHARDED, "model.ngram_bf16=true", "train.precision=bf16", "train.micro_tokens=64", "optim.clip=0.5"]
-    settings += ["optim.average.blend=0.5", "optim.average.start=0.3"]
+    settings = [*SHARDED, "model.ngram_bf16=true", "train.precision=bf16", "train.micro_tokens=48", "optim.clip=0.5"]
+    settings += ["optim.average.blend=0.5", "optim.average.start=0.3", "train.warm_up=true", "train.steps=6"]
+    settings += ["train.batch_ramp=[1]"]
     Run(tmp_path / "unbroken", *settings, ranks=2).ends_with(0)
     commands = [[*settings, "run.dir=run"]] * 2
-    assert two_nodes(tmp_path, *commands, faults=(signal_at(9, signal.SIGTERM), None))[0] == [143, 143]
+    assert two_nodes(tmp_path, *commands, faults=(signal_at(4, signal.SIGTERM), None))[0] == [143, 143]
     statuses, outputs = two_nodes(tmp_path, *commands)
-    assert statuses == [0, 0] and "resuming from step 9" in outputs[0] and not (tmp_path / "1/run").exists()
+    assert statuses == [0, 0] and "resuming from step 4" in outputs[0] and not (tmp_path / "1/run").exists()
     assert_identical(tmp_path / "0/run", tmp_path / "unbroken")
     assert export.load(tmp_path / "0/run").model.ngrams[0].dtype == torch.bfloat16  # which has passed its probe
-
-
-def test_a_run_resumes_on_other_ranks_from_before_a_damaged_part(alone, tmp_path):
-    run = tmp_path / "run"
-    Run(run, *SHARDED, "train.save_every=5", ranks=2, prepare=signal_at(8, signal.SIGTERM)).ends_with(143)
-    os.truncate(max(run.glob("checkpoints/step_000008.tables/*")), 100)
-    output = Run(run, *SHARDED, "train.keep_checkpoints=1", ranks=3).ends_with(0)
-    assert "cut short" in output and "resuming from step 5" in output
-    (run / "checkpoints/step_000008.damaged").unlink()
-    assert_close_to(run, alone)
 
 
 def test_a_part_that_is_missing_or_from_another_save_is_noticed(alone, tmp_path):

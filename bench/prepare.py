@@ -1,7 +1,8 @@
-"""Time `prepare` on text as many files and as one, beside nanoGPT's way: `datasets.map` over tiktoken.
+"""Time `prepare` on text as many files and as one, beside `tokenizers` alone and nanoGPT's way.
 
-`prepare` is timed as a whole process. The peer, on as many processes as there are cores, is timed from its imports
-until its tokens are on disk, and again from `map` on, when the documents are already in an Arrow file.
+`prepare` is timed as a whole process. The peers use every core, hold nothing out, and are timed from their imports
+until their tokens are on disk. nanoGPT's way, `datasets.map` over tiktoken, is for GPT-2 only. It is timed again from
+`map` on, when the documents are already in an Arrow file.
 """
 
 import os
@@ -12,33 +13,41 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
+from itertools import batched, count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpt_speedrun.data import DataConfig, DataError, Tokenizer
-from gpt_speedrun.data.bulk import SEPARATOR, usable_cores
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer, open_tokenizer
+from gpt_speedrun.data.bulk import usable_cores
+from gpt_speedrun.data.config import GPT2, TRAIN
+from gpt_speedrun.data.cuts import SEPARATOR
+from gpt_speedrun.data.shards import token_type
 from gpt_speedrun.data.sources import find_text
+from gpt_speedrun.scripts.prepare import TRAINED_VOCAB_SIZE
 
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="*", default=["stdlib"], help="local text, repeated to size (default: stdlib)")
     parser.add_argument("--megabytes", type=float, default=100, help="how much text to prepare (default: 100)")
+    parser.add_argument("--tokenizer", default=GPT2, metavar="NAME", help="as for `prepare` (default: gpt2)")
     parser.add_argument("--no-peer", action="store_true", help="time `prepare` alone")
 
 
 def run(args: Namespace) -> None:
-    Tokenizer().encode("")  # any download happens off the clock
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        if args.tokenizer != TRAIN:
+            open_tokenizer(DataConfig(tokenizer=args.tokenizer)).save(folder)  # any download happens off the clock
         files = _write_text(args.source, args.megabytes, folder)
         print(f"{args.megabytes:g} MB of text on {usable_cores()} cores")
         for label, text in (f"{files:,} files", "many"), ("one file", "one.txt"):
-            seconds, peak = _time_prepare(folder / text)
+            seconds, peak = _time_prepare(folder / text, args.tokenizer)
             print(f"{f'prepare, {label}':<30}{seconds:7.2f} s, peak memory {peak:.0f} MB")
         if not args.no_peer:
+            print(f"{f'tokenizers, {files:,} files':<30}{_time_tokenizers(folder, args.tokenizer == TRAIN):7.2f} s")
+        if not args.no_peer and args.tokenizer == GPT2:
             for label, seconds in zip((f"{files:,} files", "from Arrow"), _time_nanogpt(folder), strict=True):
                 print(f"{f'datasets.map, {label}':<30}{seconds:7.2f} s")
 
@@ -62,9 +71,10 @@ def _endless(source: list[str]) -> Iterator[bytes]:
     return (part.removeprefix(SEPARATOR) for _ in count() for part in text.read_local())
 
 
-def _time_prepare(text: Path) -> tuple[float, float]:
+def _time_prepare(text: Path, tokenizer: str) -> tuple[float, float]:
     """The seconds and the peak megabytes of the whole process."""
     command = [sys.executable, "-m", "gpt_speedrun.scripts", "prepare", str(text), "--out", f"{text}.shards"]
+    command += ["--tokenizer", tokenizer]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         output = "".join(process.stdout or [])
@@ -83,6 +93,26 @@ def _read(folder: str) -> Iterator[dict[str, str]]:
 def _tokenize(example: dict[str, str], encoding: Any) -> dict[str, object]:
     ids = [*encoding.encode_ordinary(example["text"]), encoding.eot_token]
     return {"ids": ids, "length": len(ids)}
+
+
+def _time_tokenizers(folder: Path, train: bool) -> float:
+    start = time.perf_counter()
+    import tokenizers
+
+    def documents() -> Iterator[str]:
+        return (record["text"] for record in _read(str(folder / "many")))
+
+    if train:
+        library = tokenizers.ByteLevelBPETokenizer()
+        library.train_from_iterator(documents(), TRAINED_VOCAB_SIZE, show_progress=False)
+        library.save(str(folder / "tokenizer.json"))
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    dtype = token_type(library.get_vocab_size())
+    with (folder / "tokens.bin").open("wb") as file:
+        for batch in batched(documents(), 1024):
+            encoded = library.encode_batch_fast(batch, add_special_tokens=False)
+            np.concatenate([np.array(found.ids, dtype) for found in encoded]).tofile(file)
+    return time.perf_counter() - start
 
 
 def _time_nanogpt(folder: Path) -> tuple[float, float]:

@@ -56,7 +56,9 @@ class DataConfig:
             raise DataError("data.val_source is empty; give a file, a folder, a glob or null")
         if not self.tokenizer:
             raise DataError(f"data.tokenizer is empty; give {GPT2}, hf:owner/name or a {TOKENIZER_FILE}")
-        if self.tokenizer in (GPT2, TRAIN):
+        if self.tokenizer == TRAIN and not BYTES_VOCAB_SIZE <= self.vocab_size <= MAX_VOCAB_SIZE:
+            raise DataError(f"cannot train a tokenizer of {self.vocab_size} ids; use 257 to {MAX_VOCAB_SIZE:,}")
+        if self.tokenizer == GPT2:
             check_vocab_size(self.vocab_size, MAX_VOCAB_SIZE)  # shards may be of a larger tokenizer
         if self.val_tokens is not None and self.val_tokens < 1:
             raise DataError(f"data.val_tokens is {self.val_tokens}; use a positive number, such as 131072, or null")

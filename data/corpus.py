@@ -34,7 +34,8 @@ def open_corpus(
     A run that has begun gives its `summary`, so that its text is split as it was then.
     """
     config.check()
-    config, train_tokens = settled(config), train_tokens + config.skip_tokens
+    train_tokens += config.skip_tokens
+    config = settled(config, insisted=["data.tokenizer"])  # a model may have been built for it
     tokenizer = open_tokenizer(config)
     data_format = summary.get("data_format", DOCUMENTS_FORMAT) if summary else DATA_FORMAT
     names, weights = as_list(config.source), config.weights or [1.0]

@@ -183,7 +183,7 @@ def read_manifest(folder: Path, tokenizer: Tokenizer) -> tuple[list[str], dict[s
             f"{path} has format {version!r} and this release reads up to {MANIFEST_FORMAT}; prepare the text again"
         )
     if (theirs := manifest.get("tokenizer", GPT2)) != tokenizer.fingerprint:
-        fix = f"set data.tokenizer={GPT2}" if theirs == GPT2 else f"name the {TOKENIZER_FILE} that came with them"
+        fix = f"set data.tokenizer={GPT2}" if theirs == GPT2 else f"set it to the {TOKENIZER_FILE} that came with them"
         raise DataError(
             f"the shards in {folder} were not made by data.tokenizer={tokenizer.name}; {fix}, or prepare the text again"
         )

@@ -19,7 +19,7 @@ from test_train_use import command  # noqa: F401
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from gpt_speedrun.configs import schema
-from gpt_speedrun.data import DataConfig, DataError, Tokenizer, bulk, cuts, prepare
+from gpt_speedrun.data import DataConfig, DataError, Tokenizer, bulk, cuts, open_corpus, prepare
 from gpt_speedrun.data.shards import open_shard
 from gpt_speedrun.data.stdlib import read_stdlib
 from gpt_speedrun.data.tokenizer_file import FileTokenizer, read_tokenizer
@@ -189,7 +189,7 @@ def test_a_large_vocabulary_gets_llm_cs_wide_shards(tmp_path):
     ids = [70000, *range(65000, 66000)]
     header = struct.pack("<3i", 20240801, 7, 1001).ljust(1024, b"\0")
     assert (out / "text_train_000000.bin").read_bytes() == header + struct.pack("<1001I", *ids)
-    assert load(out, 1000).train_rows(0, 1, 0).tolist() == [ids]
+    assert load(out, 1000, tokenizer=str(out)).train_rows(0, 1, 0).tolist() == [ids]
 
     for name in "shards.json", "tokenizer.json":  # as llm.c writes them
         (out / name).unlink()
@@ -205,15 +205,16 @@ def test_shards_bring_their_tokenizer_and_refuse_another(tmp_path, text):
     for source in out, out / "*":
         config = schema.load(["smoke", f"data.source={source}"])
         assert (config.data.tokenizer, config.data.vocab_size) == (str(out / "tokenizer.json"), 700)
-        assert load(source).end_of_text == 0
-    with pytest.raises(DataError, match="were not made by"):
-        load(out, tokenizer=saved("gpt2", tmp_path))
+        assert open_corpus(config.data, 8, 8, print).end_of_text == 0
+    for other in "gpt2", "hf:openai-community/gpt2", saved("gpt2", tmp_path):
+        with pytest.raises(DataError, match="were not made by"):
+            open_corpus(schema.load(["smoke", f"data.source={out}", f"data.tokenizer={other}"]).data, 8, 8, print)
     with pytest.raises(DataError, match="has 700 ids, not 300"):
         schema.load(["smoke", f"data.source={out}", "data.vocab_size=300"])
     with pytest.raises(DataError, match="GPT-2's ids"):
         load("fineweb10B", tokenizer=str(out))
     (out / "tokenizer.json").unlink()
-    with pytest.raises(DataError, match=r"name the tokenizer\.json that came with them"):
+    with pytest.raises(DataError, match=r"the tokenizer\.json that came with them"):
         load(out)
 
 

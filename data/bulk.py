@@ -42,10 +42,10 @@ _AWKWARD = [*"aZ7.,'(-_/é東。я🙂\n\t\xa0\u0301", "'s", "the", "of", "1234"
 
 def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """The ids of UTF-8 `text`, as arrays of a shard's type, in order. Each SEPARATOR becomes end-of-text."""
-    if isinstance(tokenizer, FileTokenizer) and not tokenizer.as_gpt2:
+    if isinstance(tokenizer, FileTokenizer) and not tokenizer.for_tiktoken:
         parts, cut, encode = batches(text, last_pause), _finest_cut(tokenizer), partial(_by_library, tokenizer, {})
     elif tokenizer.vocab_size > BYTES_VOCAB_SIZE:
-        tokenizer = tokenizer.as_gpt2 or tokenizer
+        tokenizer = tokenizer.for_tiktoken or tokenizer
         tokenizer.encode("")  # load it once, before the threads share it
         parts, cut, encode = batches(text), around_words, partial(_by_tiktoken, tokenizer)
     else:

@@ -101,7 +101,7 @@ class Tokenizer:
         return GPT2
 
     @cached_property
-    def as_gpt2(self) -> "Tokenizer | None":
+    def for_tiktoken(self) -> "Tokenizer | None":
         """The same tokenizer as merges over GPT-2's bytes and words, if it is that. tiktoken can then run it."""
         return self
 

@@ -47,7 +47,7 @@ class FileTokenizer(Tokenizer):
         return json_digest(json.dumps(parts, sort_keys=True))
 
     @cached_property
-    def as_gpt2(self) -> Tokenizer | None:
+    def for_tiktoken(self) -> Tokenizer | None:
         model = self.spec["model"]
         if model.keys() != {"type", "vocab", "merges"} or self.vocab_size != BYTES_VOCAB_SIZE + len(model["merges"]):
             return None

@@ -96,6 +96,7 @@ class Launcher:
     lanes: "Lanes | None" = None  # if runs go side by side
     first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
     seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the fingerprints of each source's data settings
+    texts: dict[str, str] | None = None  # if bits per byte will do: the text that each validation fingerprint spells
 
     def entry(self, name: str, config: Config) -> Entry:
         return self.entry_in(self.source, name, settings(config), self.prepare(config))
@@ -104,6 +105,8 @@ class Launcher:
         """Checks all that can be checked without a model, and prepares the data."""
         tokens = Plan(config.train, config.data.vocab_size, self.ranks).tokens(config.train.steps)
         corpus = open_corpus(config.data, config.train.seq_len, tokens, tell)
+        if self.texts is not None and config.data.val_bytes:
+            self.texts[corpus.val_fingerprint], _ = corpus.val_text()
         return corpus.train_fingerprint, corpus.val_fingerprint
 
     def entry_in(self, source: Path, name: str, values: Mapping[str, Any], fingerprints: Fingerprints) -> Entry:
@@ -115,11 +118,13 @@ class Launcher:
         asked = str([source, *(value for key, value in values.items() if key.startswith("data."))])
         if self.seen.setdefault(asked, data) != data:
             raise SourceChanged(DATA_CHANGED)
-        other, shared = self.first = self.first or (name, validation)
-        if validation != shared:
+        scored = (self.texts or {}).get(validation, validation)
+        other, shared = self.first = self.first or (name, scored)
+        if scored != shared:
             raise UsageError(
                 f"{name} and {other} validate on different tokens, so their losses cannot be ranked; "
-                "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset"
+                "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset "
+                "(a plain race ranks tokenizers that keep the text as it is, by one data.val_source and data.val_bytes)"
             )
         context = [training, validation, Source(source).fingerprint(), version("torch"), self.ranks]
         context += ["side by side"] if self.lanes else []  # runs that share the host take other times

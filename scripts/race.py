@@ -10,6 +10,7 @@ After an interruption, the same command goes on where it stopped.
 """
 
 __lazy_modules__ = [
+    "gpt_speedrun.harness.analysis.bits",
     "gpt_speedrun.harness.analysis.comparison",
     "gpt_speedrun.harness.analysis.fit",
     "gpt_speedrun.harness.analysis.groups",
@@ -33,6 +34,7 @@ from typing import Any
 
 from gpt_speedrun.configs.schema import DEFAULT_RECIPE, load
 from gpt_speedrun.harness.analysis.alternatives import Words, grid, overrides, read_sizes, read_words, short_name
+from gpt_speedrun.harness.analysis.bits import in_one_unit
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race, interpolated_race
 from gpt_speedrun.harness.analysis.groups import Group, unique
@@ -122,7 +124,8 @@ def race_to_target(args: Namespace, launcher: Launcher, entries: Sequence[Entry]
     elif args.interpolate:
         groups, notes = interpolated_race(runner, entries, seeds), []
     else:
-        groups, notes = runner.interleave(entries, seeds), []
+        groups, notes = in_one_unit(runner.interleave(entries, seeds)), []
+        target = groups[0].runs[0].target
 
     code = {group.name: group.runs[0].settings["(code)"] for group in groups}  # which covers the user's own modules
     for a, b in twins(entries):
@@ -150,6 +153,7 @@ def run(args: Namespace) -> None:
 
     with ExitStack() as stack:
         launcher = stack.enter_context(launching(args))
+        launcher.texts = None if args.fit or args.interpolate or sizes else {}
         revisions = [] if args.revisions is None else args.revisions.split(",")
         sources = [(revision, stack.enter_context(frozen_source(ROOT, revision))) for revision in revisions]
         entries = {short_name(size): contenders(words, size, launcher, sources) for size in sizes or [{}]}

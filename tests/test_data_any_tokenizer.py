@@ -203,7 +203,7 @@ def test_a_large_vocabulary_gets_llm_cs_wide_shards(tmp_path):
 def test_shards_bring_their_tokenizer_and_refuse_another(tmp_path, text):
     prepare(DataConfig(text, tokenizer=saved("llama3", tmp_path)), out := tmp_path / "out", print)
     for source in out, out / "*":
-        config = schema.load(["smoke", f"data.source={source}"])
+        config = schema.load([*TINY, f"data.source={source}"])
         assert (config.data.tokenizer, config.data.vocab_size) == (str(out / "tokenizer.json"), 700)
         assert open_corpus(config.data, 8, 8, print).end_of_text == 0
     for other in "gpt2", "hf:openai-community/gpt2", saved("gpt2", tmp_path):

@@ -4,12 +4,15 @@ import json
 import math
 
 import pytest
-from running import TINY, summary, train
+from running import ROOT, TINY, summary, train
 from test_data_any_tokenizer import chinese, saved, text  # noqa: F401
 from test_data_loader import load
 from test_train_use import command  # noqa: F401
 
+from gpt_speedrun.configs import schema
 from gpt_speedrun.data import DataError
+from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.scripts._racing import Launcher
 
 # ruff: noqa: F811
 
@@ -45,7 +48,16 @@ def test_bytes_in_which_no_word_ends_are_refused(text, val):
         load(text, val_source=val[0], vocab_size=257, val_bytes=2)
 
 
-def test_compare_and_eval_count_the_texts_own_bytes(tmp_path, text, val, command):
+def test_a_plain_race_admits_tokenizers_that_score_one_text(tmp_path, text, val):
+    words = [*TINY, f"data.source={text}", f"data.val_source={val[0]}", "data.val_bytes=700"]
+    configs = [schema.load([*words, f"data.tokenizer={name}"]) for name in ("gpt2", saved("llama3", tmp_path))]
+    race, sweep = Launcher(None, ROOT, 1, texts={}), Launcher(None, ROOT, 1)
+    assert len({race.entry("a", config).data["val_fingerprint"] for config in configs}) == 2
+    with pytest.raises(UsageError, match="different tokens"):
+        [sweep.entry("a", config) for config in configs]
+
+
+def test_compare_and_eval_count_the_texts_own_bytes(tmp_path, text, val, command, capsys):
     settings = [*TINY, f"data.source={text}", f"data.val_source={val[0]}", "data.val_tokens=null", "train.steps=4"]
     bits = []
     for name in "bytes", "llama3", "wordpiece":
@@ -53,6 +65,7 @@ def test_compare_and_eval_count_the_texts_own_bytes(tmp_path, text, val, command
         assert train(run, *settings, f"data.tokenizer={tokenizer}") == 0
         bits.append(summary(run)["val_loss"] * summary(run)["val_tokens"] / math.log(2) / val[1])
         assert summary(run)["bits_per_byte"] == pytest.approx(bits[-1])
+    capsys.readouterr()
     for words in [], ["--text", val[0]]:  # WordPiece spells a space between any two Chinese characters
         assert json.loads(command("eval", run, "--json", *words))["bits_per_byte"] == pytest.approx(bits[2], rel=1e-4)
     part = json.loads(command("eval", run, "--json", "--text", val[0], "--limit", 200))

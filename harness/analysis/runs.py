@@ -131,13 +131,14 @@ def _own_run(path: Path, curve: list[Point], settings: dict[str, Any], summary: 
     settings |= {"(code)": summary.get("code_fingerprint"), "(training data)": summary.get("train_fingerprint")}
     settings["(torch)"] = dict(summary.get("versions") or {}).get("torch")
     engine = summary.get("engine")
+    on_fineweb = FINEWEB_SETTINGS.items() <= settings.items() and not settings.get("data.val_bytes")
     return Run(
         path,
         curve,
         diverged=summary["status"] == "diverged",
         seed=settings.pop("seed", 0),
         target=summary.get("target_loss"),
-        validation=FINEWEB if FINEWEB_SETTINGS.items() <= settings.items() else summary.get("val_fingerprint"),
+        validation=FINEWEB if on_fineweb else summary.get("val_fingerprint"),
         hardware=_hardware(summary),
         settings=settings,
         engine={key: str(value) for key, value in engine.items()} if isinstance(engine, dict) else {},

@@ -70,11 +70,11 @@ class Diagnostics:
             with self.pause(), self._timed():
                 before = [_moving(shard).clone() for shard in shards]
         yield
-        with self._timed():
-            for shard in shards:
-                if (grad := shard.local.grad) is not None and grad.is_sparse:
-                    known = getattr(route.optimizer, "row_moments", {}).pop(route.pieces[shard.name][0], None)
-                    self._by_row[shard.name] = *(known or _row_moments(grad)), grad.shape
+        if sparse := {s.name: s.local.grad for s in shards if s.local.grad is not None and s.local.grad.is_sparse}:
+            with self._timed():
+                for name, grad in sparse.items():
+                    known = getattr(route.optimizer, "row_moments", {}).pop(route.pieces[name][0], None)
+                    self._by_row[name] = *(known or _row_moments(grad)), grad.shape
         if self.pause:
             with self.pause(), self._timed():
                 for shard, old in zip(shards, before, strict=True):
@@ -187,7 +187,9 @@ def _row_moments(grad: Tensor) -> Moments:
 
 def _norm_of_rows(ids: Tensor, mean_squares: Tensor, shape: torch.Size) -> Tensor:
     """A row counts once, however often `ids` has it."""
-    return (mean_squares.new_zeros(shape[0]).scatter_(0, ids, mean_squares).sum() * shape[1]).sqrt()
+    if not (ids.is_cpu and (ids.diff() > 0).all()):  # only a CPU can see, without waiting, that none repeats
+        mean_squares = mean_squares.new_zeros(shape[0]).scatter_(0, ids, mean_squares)
+    return (mean_squares.sum() * shape[1]).sqrt()
 
 
 def _gain_factor(weights: Tensor, role: str) -> float:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .cache import json_digest
-from .config import DEFAULT_VAL_TOKENS, DataConfig
+from .config import DEFAULT_VAL_TOKENS, DataConfig, DataError
 from .loader import Corpus
 from .shards import Shard
 
@@ -37,6 +37,9 @@ class Mixture(Corpus):
             its, start = whose == n, periods * self._counts[n] + self._before[n][place]
             rows[its] = source.train_rows(int(start), int(its.sum()), seed + (n << 32))  # each in an order of its own
         return rows
+
+    def documents(self, *_: Any) -> NoReturn:
+        raise DataError("rows that start with a document cannot be mixed by weight; leave out data.weights")
 
 
 def source_order(weights: Sequence[float]) -> np.ndarray:

@@ -4,7 +4,7 @@ import json
 import shutil
 import struct
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -176,6 +176,15 @@ def test_every_tokenizer_holds_out_the_text_that_bytes_do(tmp_path, text):
         tokenizer = read_tokenizer(str(out)) if n else Tokenizer(257)
         found.append([tokenizer.decode_bytes(tokens(out, split)).decode(errors="ignore") for split in ("train", "val")])
     assert found[0] == found[1] == found[2]
+
+
+def test_a_stream_is_read_only_as_far_as_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "gpt_speedrun.data.readers._hub_records", lambda _: ((n, {"text": chinese(n)}) for n in count())
+    )
+    monkeypatch.setattr(bulk, "BATCH_BYTES", 4000)
+    counts = prepare(DataConfig("hf:a/b", tokenizer=saved("llama3", tmp_path)), tmp_path / "out", print, 5000)
+    assert 2500 < sum(counts) < 10000
 
 
 def test_a_large_vocabulary_gets_llm_cs_wide_shards(tmp_path):

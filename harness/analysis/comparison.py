@@ -15,6 +15,7 @@ from .stats import Estimate, difference, estimate
 
 ALPHA = 0.05
 MOST_OVERLAP = 0.01  # by which one group's training text may hold more of the validation tokens than another's
+MOST_OVERLAP_IN_BITS = 0.1  # a passage is so many tokens, so short tokens find more of them in the same text
 # Track 3's rule is a z-test that knows FineWeb's noise, and what a step there is worth in loss.
 TRACK_3_MARGIN, TRACK_3_LOSS_PER_STEP = 0.004, 0.000045
 TRACK_3_SPACING = 25  # the steps between validations that its rules suggest
@@ -78,10 +79,8 @@ def _notes(groups: Sequence[Group]) -> list[str]:
         for group in groups
         if (keys := engine_differences([group]))
     ]
-    if groups[0].runs[0].in_bits:
-        notes.append(
-            "Runs with different tokenizers scored one text, so their losses and the target are bits per byte."
-        )
+    if names := ", ".join(group.name for group in groups if group.runs[0].in_bits):
+        notes.append(f"{names} scored one text in different tokens, so their losses and the target are bits per byte.")
     return notes
 
 
@@ -113,7 +112,7 @@ def _why_not_ranked(group: Group, first: Group, least_overlap: float) -> str | N
             return "its hardware changed when it was resumed"
         if own != theirs:
             return f"its hardware ({own}) differs from that of {first.name} ({theirs})"
-        if run.overlap and run.overlap > least_overlap + MOST_OVERLAP:
+        if run.overlap and run.overlap > least_overlap + (MOST_OVERLAP_IN_BITS if run.in_bits else MOST_OVERLAP):
             return f"its training text holds {run.overlap:.0%} of the validation tokens"
     return f"{group.diverged} of its {len(group.runs)} runs diverged" if group.diverged else None
 

@@ -25,6 +25,7 @@ from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.configs.trained import first_weights
 from gpt_speedrun.data import Corpus, open_corpus, would_read
 from gpt_speedrun.data.cache import cache_folder
+from gpt_speedrun.data.documents import Documents
 from gpt_speedrun.harness import checkpoint, collector, device, memory, nodes, probe
 from gpt_speedrun.harness.clock import Clock
 from gpt_speedrun.harness.config_files import settings
@@ -40,6 +41,7 @@ from gpt_speedrun.harness.run_folder import CONFIG, RunFolder, new_folder_name
 from gpt_speedrun.harness.source import Source
 from gpt_speedrun.harness.summary import verdict
 from gpt_speedrun.harness.trials import Trials, fingerprint
+from gpt_speedrun.model.architectures import build_model
 from gpt_speedrun.model.evaluate import predicted_counts
 from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.hints import set_unigram_bias
@@ -68,6 +70,7 @@ class Parts(NamedTuple):
     passes: Callable[..., Tensor]  # `passes` below, on this model
     plain: GPT  # the same weights in fp32, with no fast path
     source: Source
+    documents: Documents | None = None  # under train.document_tokens, the training rows come from here
 
 
 @contextmanager
@@ -78,18 +81,18 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
     memory.refuse_oversize(config.model.least_parameters(config.data.vocab_size, ranks.size), config.train, ranks)
     plan = Plan(config.train, config.data.vocab_size, ranks.size)
     begun = nodes.common_summary(ranks, config.run.dir)
-    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens(config.train.steps), say, begun)
+    corpus = open_corpus(config.data, config.train.seq_len, plan.tokens_read(), say, begun)
+    documents = corpus.documents(plan.stage, config.seed, say) if any(config.train.document_tokens) else None
     with memory.out_of_memory_advice():
         dtype = device.choose_dtype(config.train, ranks.device)
         compiled = device.choose_compile(config.train, ranks.device, say)
         ranks.agree({"their code": source.fingerprint(), "train.precision": dtype, "train.compile": compiled})
         ranks.agree({"their training data": corpus.train_fingerprint, "their validation data": corpus.val_fingerprint})
         torch.manual_seed(config.seed)
-        most_rows = -(-max(stage.rows for stage in plan.stages) // ranks.size)  # that a rank reads in a step
-        with ranks.device, tables_at(Place(ranks.rank, ranks.size, most_rows * config.train.seq_len)):
+        with ranks.device, tables_at(Place(ranks.rank, ranks.size, plan.most_tokens)):
             network = config.model.plain() if config.train.plain else config.model
-            model = GPT(network, config.data.vocab_size, config.train.seq_len, dtype)
-        model.end_of_text = corpus.end_of_text
+            model = build_model(network, config.data.vocab_size, config.train.context, dtype)
+        model.end_of_text, model.longest_document = corpus.end_of_text, max(config.train.document_tokens)
         plain = probe.plain_view(model)
         router = Router(model.roles(), config.optim, collectives=Collectives(ranks.group), dtype=dtype, diagnose=True)
         model.use_sparse_gradients(router.sparse)
@@ -98,11 +101,12 @@ def set_up(config: Config, ranks: Ranks) -> Iterator[Parts]:
         trials, graphs = Trials(ranks, cache_folder() / "trials", fingerprint(ROOT)), Graphs()
         blocks = device.choose_blocks(config.train, ranks.device)
         tuned = ranks.device.type == "cuda" and not config.train.plain
-        model.accelerate(compiled, config.train.windows, min(micro_rows, most_rows), blocks, trials.choose)
+        model.accelerate(compiled, config.train.windows, min(micro_rows, plan.most_rows), blocks, trials.choose)
         router.accelerate(compiled and tuned, graphs.capture, trials.choose if tuned else None)
         trials.engine |= {"compile": ("blocks" if blocks else "whole") if compiled else "off", "graphs": "off"}
         captured = graphs.capture(partial(passes, model), differentiates=model.parameters())
-        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, trials, graphs, captured, plain, source)
+        engine = trials, graphs, captured
+        yield Parts(config, ranks, plan, corpus, model, router, micro_rows, *engine, plain, source, documents)
 
 
 def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
@@ -116,18 +120,20 @@ def count_tokens(parts: Parts, step: int) -> dict[int, CandidateSampler]:
     return {size: CandidateSampler(counts, size, config.seed, ranks.device) for size in sizes}
 
 
-def passes(model: GPT, batches: list[Tensor], stage: Stage, candidates: Candidates | None, segments: int) -> Tensor:
+def passes(
+    model: GPT, batches: list[Tensor], stage: Stage, candidates: Candidates | None, segments: int, ahead: Tensor | None
+) -> Tensor:
     """Forward and backward through each micro-batch [rows, seq_len + 1]. Returns their share of the step's mean loss.
 
     A CUDA graph may replay this, so it must only work on tensors, and read none back from the device.
     """
     loss = torch.zeros((), device=batches[0].device)
-    tokens = stage.rows * model.context  # the whole step's, so gradients simply add up over micro-batches and ranks
+    tokens = stage.rows * stage.seq_len  # the whole step's, so gradients simply add up over micro-batches and ranks
     for batch in batches:
         with record_function("forward"):
-            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments) / tokens
+            share = model(batch[:, :-1], batch[:, 1:], stage.window, candidates, segments, ahead) / tokens
         with record_function("backward"):
-            share.backward()
+            (share * stage.loss_scale).backward()
         loss += share.detach()
     return loss
 
@@ -135,11 +141,15 @@ def passes(model: GPT, batches: list[Tensor], stage: Stage, candidates: Candidat
 def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -> Tensor:
     """Take step number `step`, counted from 0. Returns this rank's share of its mean loss, still on the device."""
     config, ranks, plan, corpus, model, router, micro_rows, *_ = parts
-    stage, mine = plan.stage(step), micro_batches(plan.rows(step), ranks.rank, ranks.size, micro_rows)
+    stage, mine = plan.stage(step), micro_batches(range(plan.stage(step).rows), ranks.rank, ranks.size, micro_rows)
     with record_function("data"):
-        candidates = samplers[stage.candidates].draw(step, config.train.seq_len) if stage.candidates else None
+        candidates = samplers[stage.candidates].draw(step, stage.seq_len) if stage.candidates else None
+        ahead = device.send(np.array(plan.ahead(step), np.float32), ranks.device) if stage.ahead else None
         sizes = [len(rows) for rows in mine]
-        tokens = corpus.train_rows(mine[0].start, sum(sizes), config.seed)  # [rows, seq_len + 1]
+        if parts.documents:
+            tokens = parts.documents.rows(step, range(mine[0].start, mine[-1].stop))  # [rows, seq_len + 1]
+        else:
+            tokens = corpus.train_rows(plan.rows(step)[mine[0].start], sum(sizes), config.seed)
         batches = list(device.send(tokens, ranks.device).split(sizes))
         segments = max(model.segments(rows) for rows in np.split(tokens[:, :-1], np.cumsum(sizes[:-1], dtype=int)))
     if ranks.size > 1:
@@ -151,7 +161,8 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
             counts = [predicted_counts(model, batch[:, :-1], stage.window, segments) for batch in batches]
             router.observe(torch.stack(counts).sum(0))
     device.seed_dropout(ranks.device, config.seed, step, ranks.rank)
-    loss = parts.passes(batches, stage, candidates, segments)
+    loss = parts.passes(batches, stage, candidates, segments, ahead)
+    model.finish_gradients(step, config.train.steps)
     router.step(step, config.train.steps, stage.lr_scale)
     return loss.clone()  # a graph writes over its last result
 
@@ -159,9 +170,10 @@ def train_step(parts: Parts, samplers: dict[int, CandidateSampler], step: int) -
 def validate(parts: Parts, step: int) -> float:
     """The exact mean cross-entropy of the validation targets, over the whole vocabulary."""
     _, ranks, plan, corpus, model, router, micro_rows, *_ = parts
-    stage, (inputs, targets) = plan.stage(step), corpus.val_rows()
+    stage, (inputs, targets) = plan.stage(step), corpus.val_rows(plan.config.val_row)
     # Passes have a shape that training compiles too. The last is filled up with targets that are not scored.
     size = len(micro_batches(range(stage.rows), ranks.rank, ranks.size, micro_rows)[0])
+    size = max(1, size * stage.seq_len // inputs.shape[1])
     share = split(range(len(inputs)), ranks.size)[ranks.rank]
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
     with router.whole_weights():
@@ -187,13 +199,15 @@ def warm_up(parts: Parts) -> None:
         finally:  # a trial goes on after an error
             model.initialise(config.seed)
             router.reset()
+            if parts.documents:
+                parts.documents.forget()
         return [*ranks.sum(losses), *ranks.sum(norms)]
 
     rehearse()
     if trials.engine["compile"] != "off" and any(ranks.max(device.compiler_failed())):
         trials.engine["compile"] = "partly"
     if device.choose_graphs(config.train, ranks.device):
-        work = [(stage.rows, stage.window, stage.candidates) for stage in plan.stages], config.train.seq_len, micro_rows
+        work = [(s.rows, s.seq_len, s.window, s.candidates, s.ahead) for s in plan.stages], micro_rows
         shapes = config.model, router.routes, work, model.dtype, parts.source.fingerprint()
         graphs.try_out(rehearse, trials, shapes=shapes)
 

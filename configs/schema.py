@@ -42,6 +42,13 @@ class Config:
             raise UsageError(f"seed is {self.seed}; it must be from 0 to {2**32 - 1}")
         for section in (self.data, self.model, self.train, self.optim):
             section.check()
+        if self.data.weights and any(self.train.document_tokens):
+            raise UsageError("data.weights mixes whole rows, and not documents; train.document_tokens=0 would work")
+        if self.model.record.tied_until and self.optim.head.use != self.optim.embedding.use:
+            raise UsageError(
+                "tied tables need one optimizer, and optim.head.use and optim.embedding.use differ; "
+                "model.record.tied_until=0 would work"
+            )
 
 
 def resumed(folder: Path, run_dir: str | None) -> dict[str, Any]:
@@ -89,7 +96,7 @@ def load(arguments: Sequence[str], fit: bool = True, ranks: int | None = None) -
     config.check()
     config = replace(config, data=settled(config.data.absolute(), insisted=changes))
     if origin:
-        refuse_misfit(origin, config.data, config.model, config.train.seq_len)
+        refuse_misfit(origin, config.data, config.model, config.train.context)
     own = build(Config, values).data.absolute() if recipe else config.data
     keys = ("source", "val_source", "vocab_size", "tokenizer")
     other = [key for key in keys if getattr(config.data, key) != getattr(own, key)]

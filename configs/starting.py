@@ -11,13 +11,15 @@ from gpt_speedrun.data import DataConfig, open_tokenizer
 from gpt_speedrun.data.config import GPT2
 from gpt_speedrun.harness.config_files import build, flatten, read_config, settings
 from gpt_speedrun.harness.errors import UsageError
+from gpt_speedrun.harness.plan import scheduled
 from gpt_speedrun.harness.run_folder import read_metrics
 from gpt_speedrun.model.config import ModelConfig
 
 INIT_FROM, FINETUNE = "train.init_from", Path(__file__).resolve().with_name("finetune.yaml")
 FAST_PATHS = ("model.kernels", "model.attention", "model.fp8", "model.fp8_head")  # which are each run's own choice
 TOKENIZER = ("data.tokenizer", "data.vocab_size")
-STAGED = {"train.windows", "train.batch_ramp", "train.candidates"}  # these go on as they were at the checkpoint
+# These go on as they were at the checkpoint.
+STAGED = {f"train.{key}" for key in ("windows", "batch_ramp", "lr_ramp", "candidates", "document_tokens")}
 
 Layers = dict[Path | str, dict[str, Any]]  # settings by where they come from. A later one overrules an earlier one
 
@@ -45,13 +47,15 @@ def starting_from(origin: Origin, layers: Layers) -> Layers:
     taken = {key: taken[key] for key in taken if key.startswith(("model.", *TOKENIZER)) and key not in FAST_PATHS}
     if taken["model.positions"] == "learned":
         taken["model.position_rows"] = max(taken["model.position_rows"], theirs["train.seq_len"])
+    taken["model.record.tied_until"] = 0  # the two tables may differ by now
     taken["data.skip_tokens"] = tokens_read(origin, step) if branch else 0
 
     started: Layers = {}
     if bare:
         trained = {key: value for key, value in theirs.items() if not key.startswith("run.")}
-        for key in STAGED & trained.keys() if step else ():
-            trained[key] = [theirs[key][(step - 1) * len(theirs[key]) // theirs["train.steps"]]]
+        if step:
+            at = step - 1, theirs["train.steps"], theirs.get("train.parts", [1])
+            trained |= {key: [scheduled(theirs[key], *at)] for key in STAGED if theirs.get(key)} | {"train.ahead": []}
         started = {"its run": trained} if branch else {FINETUNE: finetuning(trained)}
     last = [name for name in layers if INIT_FROM in layers[name]][-1]
     for name, layer in layers.items():

@@ -23,6 +23,7 @@ from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.ranks import Ranks
 from gpt_speedrun.harness.run_folder import WEIGHTS, summary_if_any
 from gpt_speedrun.harness.source import original_code_advice
+from gpt_speedrun.model.architectures import build_model
 from gpt_speedrun.model.gpt import GPT
 from gpt_speedrun.model.ngrams import Place, tables_at
 from gpt_speedrun.model.published import our_weights
@@ -64,7 +65,7 @@ def load(name: str | Path, device: str | None = None, command: str = "eval") -> 
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     with torch.device(device), tables_at(Place(device="cpu")), Undrawn():
-        model = GPT(config.model, config.data.vocab_size, config.train.seq_len).eval()
+        model = build_model(config.model, config.data.vocab_size, config.train.context).eval()
     model.end_of_text = tokenizer.end_of_text
     if saved or origin.hf_config["model_type"] == OWN_CODE:
         weights, outputs = (saved.model, saved.probe) if saved else read_own_code_export(origin, model)

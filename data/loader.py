@@ -1,14 +1,17 @@
 """Rows of tokens from memory-mapped shards. Which row comes at which place depends on the seed alone."""
 
 import hashlib
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .cache import Say
 from .checks import SAMPLE_TOKENS, ZERO_RUN, check_zeros, samples
 from .config import BYTES_VOCAB_SIZE, GPT2, GPT2_VOCAB_SIZE, DataConfig, DataError
+from .documents import Documents, Shape
 from .passages import Passages
 from .scored import byte_scale, text_facts, val_slice
 from .shards import Shard
@@ -73,8 +76,12 @@ class Corpus:
                 check_zeros(self._shards[places[filled.argmin()][0]], rows[filled.argmin()])
         return rows
 
-    def val_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        return scoring_rows(self._val, self.seq_len)
+    def documents(self, shape: Callable[[int], Shape], seed: int, say: Say) -> Documents:
+        """The other way to read the training text: in rows that start with a document, for steps of that `shape`."""
+        return Documents(self._shards, self._config, self.end_of_text, shape, seed, say)
+
+    def val_rows(self, seq_len: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        return scoring_rows(self._val, seq_len or self.seq_len)
 
     def val_text(self, targets: int | None = None) -> tuple[str, int]:
         """A fingerprint of the text that validation scores, or that its first `targets` spell, and its bytes."""

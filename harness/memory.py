@@ -29,9 +29,9 @@ def micro_rows(config: TrainConfig, device: torch.device, weight_bytes: tuple[in
         room = card - 5 * weight_bytes[0] - weight_bytes[1] - GPU_RESERVE
         if config.graphs and not config.plain:  # they keep their activations' memory, and validation needs its own
             room //= 2
-        rows = max(1, int(0.8 * room) // bytes_per_token // config.seq_len)
+        rows = max(1, int(0.8 * room) // bytes_per_token // config.longest_row)
         return 2 ** (rows.bit_length() - 1)  # so that the usual batches split into passes of one shape
-    return max(1, tokens // config.seq_len)
+    return max(1, tokens // config.longest_row)
 
 
 def refuse_oversize(parameters: int, config: TrainConfig, ranks: Ranks) -> None:

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 # On a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
 PLAIN_CONTEXT = 256
+BAND_FROM, BAND = 8192, 2048  # in longer rows than the first, a dense mask is made for so many queries at a time
 BLOCK = 128  # FlexAttention skips or keeps squares of this many queries and keys
 
 # None is plainly causal. A function is given q, k, v and the scale, and attends by itself.
@@ -56,6 +57,23 @@ def dense_mask(documents: Tensor, window: Tensor, start: int = 0) -> Tensor:
     row, time = (torch.arange(size, device=documents.device) for size in documents.shape)
     row = row.view(-1, 1, 1, 1)
     return visibility(documents, window)(row, row, time[start:, None], time)
+
+
+@dataclass(frozen=True)
+class Band:
+    """The same for a few queries at a time, and only the keys in their windows: memory goes as time × window."""
+
+    documents: Tensor
+    window: int
+    start: int
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        window, parts = self.documents.new_full((), self.window), []
+        for first, queries in zip(range(self.start, k.size(2), BAND), q.split(BAND, 2), strict=True):
+            keys = slice(max(0, first + 1 - self.window), first + BAND)
+            mask = dense_mask(self.documents[:, keys], window, first - keys.start)
+            parts.append(attend(queries, k[:, :, keys], v[:, :, keys], mask, scale))
+        return torch.cat(parts, 2)
 
 
 def block_mask(documents: Tensor, window: Tensor) -> Mask:

@@ -11,6 +11,8 @@ from .ngrams import NgramTables, Place, Share, tables_at
 
 
 class Model(nn.Module):
+    longest_document = 0  # in training, where that is known. It spares `varlen_attn` idle work
+
     def __init__(self, *arguments: object) -> None:
         super().__init__()
         self.arguments, self.sparse = arguments, set[str]()
@@ -66,6 +68,9 @@ class Model(nn.Module):
                 module.sparse = f"{name}.weight" in self.sparse
                 if module.sparse:  # a compiled graph cannot give a sparse gradient
                     module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
+
+    def finish_gradients(self, step: int, steps: int) -> None:
+        """Called between each step's backward passes and its optimizers."""
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,7 +1,9 @@
 """The model's settings: its size, and one switch for each architectural feature."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from .record.config import SHARED, RecordConfig
 
 # The loss exponentiates capped logits without subtracting their maximum, which fp32 allows up to here.
 MAX_SOFTCAP = 50
@@ -11,8 +13,26 @@ class ModelError(ValueError):
     """A model that cannot be built or loaded as asked."""
 
 
+class Sigmoid(NamedTuple):
+    """The softcap height·σ((z + shift)/width), of record 54 of modded-nanogpt."""
+
+    height: float
+    shift: float = 5.0
+    width: float = 7.5
+
+
+Cap = float | Sigmoid  # a number c is c·z/√(z² + c²), and 0 is no softcap
+
+
+def changed(config: object) -> list[str]:
+    """The settings that differ from their defaults."""
+    return [key for key, default in vars(type(config)()).items() if getattr(config, key) != default]
+
+
 @dataclass
 class ModelConfig:
+    # The plain GPT, or the model of modded-nanogpt's records, which has the switches under model.record.
+    architecture: Literal["gpt", "record"] = "gpt"
     # Transformer blocks.
     layers: int = 2
     # Channels of the residual stream.
@@ -92,6 +112,8 @@ class ModelConfig:
     unigram_bias: bool = False
     # Logits z become c·z/√(z² + c²) for this c; 0 is off.
     softcap: float = 15.0
+    # With sigmoid, they become c·σ((z + 5)/7.5) instead.
+    softcap_shape: Literal["root", "sigmoid"] = "root"
     # Let the head's padding rows, up to a multiple of 64, compete in the full softmax, as modded-nanogpt does.
     score_padding: bool = False
     # Triton kernels, their PyTorch twins, or (auto) each kernel that a GPU runs correctly and faster.
@@ -104,10 +126,15 @@ class ModelConfig:
     attention: Literal[
         "auto", "sdpa", "cudnn", "flash", "flash3", "flash4", "dense", "flex", "varlen", "varlen3", "varlen4"
     ] = "auto"
+    record: RecordConfig = field(default_factory=RecordConfig)
 
     def plain(self) -> "ModelConfig":
         """The same model with no fast path."""
         return replace(self, kernels="torch", fp8_head=False, fp8=False, attention="sdpa")
+
+    @property
+    def cap(self) -> Cap:
+        return Sigmoid(self.softcap) if self.softcap and self.softcap_shape == "sigmoid" else self.softcap
 
     @property
     def head_size(self) -> int:
@@ -145,6 +172,18 @@ class ModelConfig:
         tables += self.position_rows * self.width if self.positions == "learned" else 0
         return tables + self.layers * self.width * 2 * (self.attention_width + self.kv_width + self.mlp_width)
 
+    def _check_architecture(self) -> None:
+        """A switch that the architecture does not have must not pass for an experiment."""
+        if self.architecture == "gpt":
+            if foreign := changed(self.record):
+                raise ModelError(f"model.record.{foreign[0]} needs model.architecture=record")
+        elif foreign := [key for key in changed(self) if key not in SHARED]:
+            raise ModelError(
+                f"model.architecture=record has no model.{foreign[0]}; see model.record, or start from fineweb_simple"
+            )
+        elif fault := self.record.fault(self.layers, self.heads):
+            raise ModelError(fault)
+
     def check(self) -> None:
         optional = ["value_embeddings", "ngrams", "ngram_signs", "recall", "attention_span", "pointer"]
         optional += ["kv_heads", "position_rows", "rope_theta"]
@@ -178,5 +217,6 @@ class ModelConfig:
                 raise ModelError(f"model.{key} is {getattr(self, key)}; it must be from 0 (off) to 1, such as 0.2")
         if self.gain_split and self.norm == "rms":
             raise ModelError("model.gain_split needs norms that have gains; model.norm=rms_gain would work")
+        self._check_architecture()
         if not 0 <= self.softcap <= MAX_SOFTCAP:
             raise ModelError(f"model.softcap is {self.softcap}; it must be from 0 (off) to {MAX_SOFTCAP}, such as 15")

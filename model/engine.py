@@ -64,7 +64,7 @@ def flops_per_token(model: "GPT", window: int = 0, candidates: int = 0) -> float
 def bytes_per_token(model: "GPT") -> int:
     """A generous estimate of the activations that one token keeps for the backward pass."""
     config = model.config
-    tables = 2 + config.ngrams + config.value_embeddings + len(model.hints)
+    tables = 2 + config.ngrams + config.value_embeddings + config.recall + config.topic
     block = 14 * config.width + (4 if config.activation == "swiglu" else 3) * config.mlp_width
     stream = config.layers * block * model.dtype.itemsize + config.width * (8 * tables + 32)
     return stream + (model.pointer.bytes_per_token(model.context, config.pointer_window) if model.pointer else 0)

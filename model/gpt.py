@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import engine
+from .ahead import look_ahead
 from .attention import KVCache, Mask
 from .base import Model
 from .config import ModelConfig
@@ -63,11 +64,20 @@ class GPT(Model):
         self.kernels, self.chunk_loss = Kernels(), chunk_loss
 
     def forward(
-        self, ids: Tensor, targets: Tensor, window: int = 0, candidates: Candidates | None = None, segments: int = 0
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        window: int = 0,
+        candidates: Candidates | None = None,
+        segments: int = 0,
+        ahead: Tensor | None = None,
     ) -> Tensor:
-        """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored."""
+        """The cross-entropy of `targets` given `ids`, both [rows, time], summed. A target of -1 is not scored.
+
+        `ahead` has weights with which the tokens after each target are scored too.
+        """
         x = self.hidden_states(ids, window, None, segments, self.kernels)
-        return self.loss(x, targets, candidates, self.copies(x, ids, targets, self.config.pointer_window))
+        return self.loss(x, targets, candidates, self.copies(x, ids, targets, self.config.pointer_window), ahead)
 
     def documents(self, ids: Tensor) -> Tensor:
         """The number of each token's document. End-of-text opens one."""
@@ -133,11 +143,21 @@ class GPT(Model):
         window = window or self.config.pointer_val_window
         return self.pointer(x, ids, targets, self.documents(ids), window) if self.pointer else None
 
-    def loss(self, x: Tensor, targets: Tensor, candidates: Candidates | None, copies: Tensor | None = None) -> Tensor:
-        x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.softcap
+    def loss(
+        self,
+        x: Tensor,
+        targets: Tensor,
+        candidates: Candidates | None,
+        copies: Tensor | None = None,
+        ahead: Tensor | None = None,
+    ) -> Tensor:
+        x, weight, bias, cap = x.flatten(0, 1), self.head.weight, self.head.bias, self.config.cap
         columns = len(weight) if self.config.score_padding and candidates is None else self.vocab_size
+        later = None if ahead is None else look_ahead(targets, ahead)
         targets, copies = targets.flatten(), None if copies is None else copies.flatten(0, 1)
-        return head_loss(x, weight, bias, targets, columns, cap, self.kernels, candidates, self.chunk_loss, copies)
+        return head_loss(
+            x, weight, bias, targets, columns, cap, self.kernels, candidates, self.chunk_loss, copies, later
+        )
 
     def features(self, ids: Tensor, window: int = 0, caches: list[KVCache] | None = None, segments: int = 0) -> Tensor:
         """The hidden states for all but training: with no dropout, and never in FP8."""
@@ -157,10 +177,10 @@ class GPT(Model):
         if self.pointer is None:
             return logits
         seen = ids, self.documents(ids), config.pointer_val_window
-        return self.pointer.distribution(logits, config.softcap, x, *seen, cache)
+        return self.pointer.distribution(logits, config.cap, x, *seen, cache)
 
     def unembed(self, x: Tensor) -> Tensor:
-        return softcap(self.head(x)[..., : self.vocab_size].float(), self.config.softcap)[0]
+        return softcap(self.head(x)[..., : self.vocab_size].float(), self.config.cap)[0]
 
     def table_rows(self, ids: Tensor, hashes: list[Tensor] | None = None) -> dict[str, Tensor]:
         """Where each table is read for `ids` [rows, time], by parameter name. The ids may be on any device."""

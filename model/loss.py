@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .ahead import Ahead, ahead_loss
+from .config import Cap
 from .kernels.choice import Kernels
 from .kernels.cross_entropy import softcap
 from .kernels.fp8 import ALIGNMENT, Projection, projection
@@ -32,11 +34,13 @@ def chunk_loss(
     negative_offsets: Tensor,  # [..., columns]
     weight: Tensor,
     offsets: Tensor,
-    cap: float,
+    cap: Cap,
     project: Projection,
     sum_exp: Callable[..., tuple[Tensor, Tensor, Tensor]],
     differentiate: bool,
     copies: Tensor | None = None,  # [..., tokens, 3], from a `Pointer`
+    ahead: Ahead | None = None,
+    listed: Tensor | None = None,  # whether each of its targets is among the negatives
 ) -> tuple[Tensor, ...]:
     """The summed loss; if asked, also its gradients in x, the negatives, the targets' rows of `weight` and `copies`."""
     scored, targets = targets >= 0, targets.clamp_min(0)
@@ -56,11 +60,23 @@ def chunk_loss(
         scale = share * scale + sum_grad * (shift - log_sum).exp()
         target_grad = share * target_grad + sum_grad * (capped - log_sum).exp()
         copy_grads = [copy_grad * scored[..., None]]
+    if ahead is not None and listed is not None:
+        later, weights = ahead.targets.clamp_min(0), ahead.weights * (ahead.targets >= 0)
+        later_rows, own = F.embedding(later, weight), torch.where(skip >= 0, target_logits, -torch.inf)
+        later_logits, slopes = softcap((x32[..., None, :] * later_rows).sum(-1), cap)
+        log_sum = torch.logaddexp(shift + total.log(), own)
+        more, later_grads, sum_grad = ahead_loss(later_logits + offsets[later], listed, weights, log_sum)
+        losses, later_grads = losses + more, (later_grads * slopes * scored[..., None])[..., None]
+        scale, target_grad = scale + sum_grad * (shift - log_sum).exp(), target_grad + sum_grad * (own - log_sum).exp()
     if not differentiate:
         return ((losses * scored).sum(),)
     scale, target_grad = (scale * scored)[..., None], (target_grad * target_derivatives * scored)[..., None]
-    x_grad = ((derivatives @ negatives) * scale + target_rows * target_grad).to(x.dtype)
-    return (losses * scored).sum(), x_grad, derivatives.mT @ (x32 * scale).to(x.dtype), x32 * target_grad, *copy_grads
+    x_grad, row_grads = (derivatives @ negatives) * scale + target_rows * target_grad, x32 * target_grad
+    if ahead is not None:
+        x_grad = x_grad + (later_rows * later_grads).sum(-2)
+        row_grads = x32[..., None, :] * torch.cat([target_grad[..., None], later_grads], -2)
+    negative_grads = derivatives.mT @ (x32 * scale).to(x.dtype)
+    return (losses * scored).sum(), x_grad.to(x.dtype), negative_grads, row_grads, *copy_grads
 
 
 class HeadLoss(torch.autograd.Function):
@@ -73,19 +89,23 @@ class HeadLoss(torch.autograd.Function):
         weight: Tensor,
         copies: Tensor | None,
         targets: Tensor,
+        ahead: Ahead | None,
         offsets: Tensor,
         ids: Tensor | None,  # [groups, columns]: each group's negatives, if not the whole vocabulary
-        cap: float,
+        cap: Cap,
         kernels: Kernels,
         each_chunk: Callable[..., tuple[Tensor, ...]],
         differentiate: bool,
     ) -> Tensor:
         if ids is None:
             negatives, negative_offsets, skip = weight.to(x.dtype), offsets, targets.int()
+            listed = None if ahead is None else ahead.targets >= 0
         else:
             negatives, negative_offsets = F.embedding(ids, weight).to(x.dtype), offsets[ids]
             column = torch.arange(ids.size(1), dtype=torch.int32, device=ids.device).expand_as(ids)
-            skip = column.new_full((len(ids), len(weight)), -1).scatter_(1, ids, column).gather(1, targets.clamp_min(0))
+            places = column.new_full((len(ids), len(weight)), -1).scatter_(1, ids, column)
+            skip, later = places.gather(1, targets.clamp_min(0)), None if ahead is None else ahead.targets.clamp_min(0)
+            listed = None if later is None else places.gather(1, later.flatten(1)).view_as(later) >= 0
         project = (kernels.projection if differentiate else projection)(negatives)  # validation is never in FP8
         shared = negatives, negative_offsets, weight, offsets, cap, project, kernels.sum_exp, differentiate
 
@@ -93,7 +113,10 @@ class HeadLoss(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight) if differentiate else None
         rows = chunk_rows(negative_offsets.numel(), x.device)
         for i, chunk in enumerate(zip(x.split(rows, -2), targets.split(rows, -1), skip.split(rows, -1), strict=True)):
-            part, *grads = each_chunk(*chunk, *shared, None if copies is None else copies.split(rows, -2)[i])
+            extras = copies, None if ahead is None else ahead.targets, listed
+            its_copies, later, its_listed = (None if t is None else t.split(rows, -2)[i] for t in extras)
+            its_ahead = None if ahead is None or later is None else Ahead(later, ahead.weights)
+            part, *grads = each_chunk(*chunk, *shared, its_copies, its_ahead, its_listed)
             loss += part
             if weight_grad is not None:
                 x_grads.append(grads[0])
@@ -102,7 +125,8 @@ class HeadLoss(torch.autograd.Function):
                     weight_grad += grads[1]
                 else:
                     weight_grad.index_add_(0, ids.flatten(), grads[1].flatten(0, 1).to(weight.dtype))
-                weight_grad.index_add_(0, chunk[1].clamp_min(0).flatten(), grads[2].flatten(0, -2))
+                trained = chunk[1] if later is None else torch.cat([chunk[1][..., None], later], -1)
+                weight_grad.index_add_(0, trained.clamp_min(0).flatten(), grads[2].flatten(0, -2))
             del grads  # before the next chunk is made
         if differentiate:
             ctx.save_for_backward(
@@ -112,7 +136,7 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), *[None] * 7
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), *[None] * 8
 
 
 def head_loss(
@@ -121,11 +145,12 @@ def head_loss(
     bias: Tensor | None,
     targets: Tensor,  # [tokens]; -1 is not scored
     vocab_size: int,
-    cap: float,
+    cap: Cap,
     kernels: Kernels,
     candidates: Candidates | None = None,
     each_chunk: Callable[..., tuple[Tensor, ...]] = chunk_loss,  # or a compiled copy
     copies: Tensor | None = None,  # [tokens, 3]: what a `Pointer` returns, to score its mixture with the head
+    ahead: Ahead | None = None,
 ) -> Tensor:
     """Cross-entropy summed over the targets. Rows of `weight` past `vocab_size` are padding and take no part.
 
@@ -140,9 +165,10 @@ def head_loss(
         ids, offsets = candidates.ids, -candidates.log_probability
         x, targets = in_groups(x, len(ids)), in_groups(targets, len(ids))
         copies = None if copies is None else in_groups(copies, len(ids))
+        ahead = None if ahead is None else ahead._replace(targets=in_groups(ahead.targets, len(ids)))
     offsets = F.pad(offsets, (0, len(weight) - vocab_size), value=-torch.inf)
     differentiate = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, copies))
-    return HeadLoss.apply(x, weight, copies, targets, offsets, ids, cap, kernels, each_chunk, differentiate)
+    return HeadLoss.apply(x, weight, copies, targets, ahead, offsets, ids, cap, kernels, each_chunk, differentiate)
 
 
 def in_groups(values: Tensor, groups: int) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .attention import KVCache
+from .config import Cap
 from .kernels.cross_entropy import softcap
 from .kernels.rotary import rms
 from .layers import Linear, normal, scalars
@@ -53,7 +54,7 @@ class Pointer(nn.Module):
         return torch.stack([gate, *(t.flatten(1)[:, :time] for t in (log_sink, log_or_none(copied)))], -1)
 
     def distribution(
-        self, logits: Tensor, cap: float, x: Tensor, ids: Tensor, documents: Tensor, window: int, cache: KVCache | None
+        self, logits: Tensor, cap: Cap, x: Tensor, ids: Tensor, documents: Tensor, window: int, cache: KVCache | None
     ) -> Tensor:
         """log p [rows, n, vocabulary] at the last n positions, from the head's `logits` there, softcapped at `cap`.
 
@@ -110,9 +111,7 @@ def sources(log_head: Tensor, odds: Tensor, log_sink: Tensor, log_copy: Tensor) 
     return torch.stack([log_alpha - odds + log_head, log_alpha + log_sink + log_head, log_alpha + log_copy])
 
 
-def mixed_loss(
-    losses: Tensor, target_logits: Tensor, log_sum: Tensor, copies: Tensor, cap: float
-) -> tuple[Tensor, ...]:
+def mixed_loss(losses: Tensor, target_logits: Tensor, log_sum: Tensor, copies: Tensor, cap: Cap) -> tuple[Tensor, ...]:
     """−log p(target); and its derivatives in the head's own `losses`, in α's `log_sum` = log Z, and in `copies`.
 
     Under a sampled softmax Z is an unbiased estimate, and `losses` are not −log p_head. The head then still learns

@@ -5,10 +5,11 @@ The classes are imported on first use, so that reading `optim.config` does not i
 
 __lazy_modules__ = [
     f"{__name__}.{name}"
-    for name in ("adamw", "muon", "router", "row_adam", "shampoo", "soap", "soap_muon", "softmax_muon")
+    for name in ("adamw", "cautious_adam", "muon", "router", "row_adam", "shampoo", "soap", "soap_muon", "softmax_muon")
 ]
 
 from .adamw import AdamW
+from .cautious_adam import CautiousAdam
 from .muon import Muon
 from .router import Router
 from .row_adam import RowAdam
@@ -17,4 +18,4 @@ from .soap import SOAP
 from .soap_muon import SOAPMuon
 from .softmax_muon import SoftmaxMuon
 
-__all__ = ["SOAP", "AdamW", "Muon", "Router", "RowAdam", "SOAPMuon", "Shampoo", "SoftmaxMuon"]
+__all__ = ["SOAP", "AdamW", "CautiousAdam", "Muon", "Router", "RowAdam", "SOAPMuon", "Shampoo", "SoftmaxMuon"]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .adamw import AdamW
+from .cautious_adam import CautiousAdam
 from .config import OptimConfig, OptimError
 from .muon import Muon
 from .row_adam import RowAdam
@@ -19,6 +20,7 @@ from .softmax_muon import SoftmaxMuon
 
 BUILT_IN = {
     "adamw": AdamW,
+    "cautious_adam": CautiousAdam,
     "muon": Muon,
     "row_adam": RowAdam,
     "shampoo": Shampoo,

@@ -31,6 +31,22 @@ class AdamWConfig:
 
 
 @dataclass
+class CautiousAdamConfig:
+    # Peak learning rate.
+    lr: float = 0.008
+    # Decay of the first moment.
+    beta1: float = 0.8
+    # Decay of the second moment.
+    beta2: float = 0.95
+    # Added to the root of the second moment, before that is corrected for its start at zero.
+    eps: float = 1e-14
+    # Entries that a step already shrinks are shrunk by lr² times this.
+    weight_decay: float = 0.0
+    # Add up the gradients of this many steps, and then take one.
+    every: int = 1
+
+
+@dataclass
 class RowAdamConfig:
     # Peak learning rate: about the root mean square of a touched row's step.
     lr: float = 0.8
@@ -56,6 +72,8 @@ class MuonConfig:
     weight_decay: float = 0.0
     # Decay only the entries that the step already shrinks.
     cautious: bool = False
+    # Shrink by lr² times weight_decay instead, so that the decay fades sooner than the steps.
+    squared_decay: bool = False
     # The Newton-Schulz polynomials. track3 is (2, -1.5, 0.5), which needs 12 iterations.
     coefficients: Literal["polar_express", "original", "track3"] = "polar_express"
     # Newton-Schulz iterations.
@@ -228,12 +246,14 @@ class HiddenConfig(RoleConfig):
 
 @dataclass
 class HeadConfig(RoleConfig):
-    # The optimizer of the unembedding: softmax_muon, adamw, muon, soap, or package.Class.
+    # The optimizer of the unembedding: softmax_muon, adamw, cautious_adam, muon, soap, or package.Class.
     use: str = "softmax_muon"
     # Settings for use=softmax_muon.
     softmax_muon: SoftmaxMuonConfig = field(default_factory=SoftmaxMuonConfig)
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.01, beta1=0.5, beta2=0.999))
+    # Settings for use=cautious_adam.
+    cautious_adam: CautiousAdamConfig = field(default_factory=lambda: CautiousAdamConfig(beta1=0.5))
     # Settings for use=muon.
     muon: MuonConfig = field(default_factory=lambda: MuonConfig(lr=0.045, momentum=0.8))
     # Settings for use=soap.
@@ -242,20 +262,24 @@ class HeadConfig(RoleConfig):
 
 @dataclass
 class TableConfig(RoleConfig):
-    # The optimizer of these tables: adamw, row_adam (only the rows that a batch touched), or package.Class.
+    # The optimizer of these tables: adamw, cautious_adam, row_adam (only the rows a batch read), or package.Class.
     use: str = "adamw"
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.3))
+    # Settings for use=cautious_adam.
+    cautious_adam: CautiousAdamConfig = field(default_factory=lambda: CautiousAdamConfig(lr=0.3))
     # Settings for use=row_adam.
     row_adam: RowAdamConfig = field(default_factory=RowAdamConfig)
 
 
 @dataclass
 class VectorConfig(RoleConfig):
-    # The optimizer of gains, biases and scalars: adamw or package.Class.
+    # The optimizer of gains, biases and scalars: adamw, cautious_adam or package.Class.
     use: str = "adamw"
     # Settings for use=adamw.
     adamw: AdamWConfig = field(default_factory=lambda: AdamWConfig(lr=0.015))
+    # Settings for use=cautious_adam.
+    cautious_adam: CautiousAdamConfig = field(default_factory=CautiousAdamConfig)
 
 
 @dataclass
@@ -266,14 +290,18 @@ class ScheduleConfig:
     cooldown: float = 0.7
     # Where the fall ends, as a fraction of the peak.
     floor: float = 0.1
+    # Keep the floor where it is when train.batch_ramp or train.lr_ramp scales the rates.
+    fixed_floor: bool = False
     # The curve of the fall.
     shape: Literal["linear", "cosine"] = "linear"
     # That curve, from 1 to 0, is raised to this power.
     power: float = 1.0
-    # Where the fall would end, as a multiple of the run. Above 1, the run stops before the floor.
+    # Where the fall would end, as a multiple of the run. Above 1 it stops short; below, it goes on at the floor.
     horizon: float = 1.0
     # Fraction of the run over which Muon's momentum rises to its setting; 0 keeps it constant.
     momentum_warmup: float = 0.0
+    # Fraction of the run, at its end, over which it falls back.
+    momentum_cooldown: float = 0.0
     # Where Muon's momentum starts.
     momentum_start: float = 0.85
 
@@ -307,9 +335,11 @@ class AverageConfig:
 @dataclass
 class GroupConfig:
     match: str  # parameter names, where * stands for anything
+    only: str | None = None  # an optimizer: the group leaves other optimizers' parameters alone, and may match none
     lr_scale: float | None = None
     weight_decay: float | None = None
     role: str | None = None
+    beta1: float | None = None
     beta2: float | None = None
     gate: bool | None = None
 
@@ -332,7 +362,8 @@ class OptimConfig:
     lookahead: LookaheadConfig = field(default_factory=LookaheadConfig)
     # Weight averaging.
     average: AverageConfig = field(default_factory=AverageConfig)
-    # Exceptions by name, such as [{match: "blocks.0.*", lr_scale: 0.5}]. Also: weight_decay, beta2, gate and role.
+    # Exceptions by name, such as [{match: "blocks.0.*", lr_scale: 0.5}]. Also: weight_decay, beta1, beta2, gate and
+    # role. With `only: muon`, say, a group holds only under that optimizer, and need not match anything.
     groups: list[GroupConfig] = field(default_factory=list)
     # Scale the gradients down so that their joint norm is at most this; 0 turns it off.
     clip: float = 0.0
@@ -347,6 +378,9 @@ class OptimConfig:
                     "or an import path such as torch.optim.SGD"
                 )
             del tree[role]["args"]  # another optimizer's arguments have limits of its own
+        uses = {name for role in ROLES for name in getattr(self, role).choices()}
+        if unknown := [only for group in self.groups if (only := group.only) and only not in uses and "." not in only]:
+            raise OptimError(f"optim.groups has only: {unknown[0]}, but the optimizers are {', '.join(sorted(uses))}")
         for part in ("lookahead", "average"):
             if unknown := [role for role in tree[part]["skip"] if role not in ROLES]:
                 raise OptimError(f"optim.{part}.skip has {unknown[0]}, but the roles are {', '.join(ROLES)}")

@@ -39,6 +39,7 @@ LIMITS = {
     "max_side": _size(4096),
     "power": _size(0.5),
     "iterations": _count(5),
+    "every": _count(2),
     "refresh_every": _count(10),
     "coefficients": _one_of("polar_express", "original", "track3"),
     "refresh_long_every": _count(10),
@@ -46,13 +47,13 @@ LIMITS = {
     "prescale": _one_of("frobenius", "gram"),
     "row_floor": _size(0.38),
     "scale": _size(0.3),
-    "horizon": Limit(lambda value: 1 <= value < math.inf, "finite and at least 1, such as 1.1"),
+    "horizon": Limit(lambda value: 0 < value < math.inf, "finite and above 0, such as 1.1"),
     "shape": _one_of("linear", "cosine"),
     "mix": Limit(lambda value: 0 <= value <= 1, "a fraction from 0 to 1, such as 0.5"),
     "betas": Limit(lambda pair: len(pair) == 2 and all(map(_DECAY.allows, pair)), "two numbers in [0, 1)"),
     **dict.fromkeys(["beta", "beta1", "beta2", "momentum", "momentum_start"], _DECAY),
     **dict.fromkeys(["factor_beta", "normuon_beta", "probability_beta"], _DECAY),
-    **dict.fromkeys(["warmup", "cooldown", "floor", "momentum_warmup"], _FRACTION),
+    **dict.fromkeys(["warmup", "cooldown", "floor", "momentum_warmup", "momentum_cooldown"], _FRACTION),
     **dict.fromkeys(["outward", "gate_fade", "gate_free", "start", "end", "blend", "span"], _FRACTION),
 }
 

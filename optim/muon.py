@@ -33,6 +33,7 @@ class Muon(StackedOptimizer):
         nesterov: bool = True,
         weight_decay: float = 0.0,
         cautious: bool = False,
+        squared_decay: bool = False,
         coefficients: str = "polar_express",
         iterations: int = 5,
         prescale: str = "frobenius",
@@ -50,6 +51,7 @@ class Muon(StackedOptimizer):
             "nesterov": nesterov,
             "weight_decay": weight_decay,
             "cautious": cautious,
+            "squared_decay": squared_decay,
             "coefficients": coefficients,
             "iterations": iterations,
             "prescale": prescale,
@@ -93,11 +95,12 @@ class Muon(StackedOptimizer):
             for param, part in zip(stack.params, stack.split(update), strict=True):
                 relative_step(group, param, part * spectral_gain(param), lr)
             return
+        rate = lr * lr if group["squared_decay"] else lr
         if (decay := group["weight_decay"]) and group["cautious"]:
             for param, part in zip(stack.params, stack.split(update), strict=True):
-                param.addcmul_(param, (part * param).ge_(0).mul_(lr), value=-decay)
+                param.addcmul_(param, (part * param).ge_(0).mul_(rate), value=-decay)
         elif decay:
-            stack.decay(lr * decay)
+            stack.decay(rate * decay)
         stack.descend(update, lr, spectral=True)
 
 

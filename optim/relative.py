@@ -54,5 +54,6 @@ def relative_step(group: Group, param: Tensor, update: Tensor, lr: Tensor) -> No
     if group["pin_radius"]:
         moved = pinned(moved, update, weight, lr)
     if decay := group["weight_decay"]:
-        moved *= 1 - lr * decay * (update * weight > 0 if group["cautious"] else 1)
+        rate = lr * lr if group["squared_decay"] else lr
+        moved *= 1 - rate * decay * (update * weight > 0 if group["cautious"] else 1)
     param.copy_(moved)

@@ -45,7 +45,7 @@ class Router:
     ) -> None:
         config.check()
         self.config, self._collectives, self._dtype = config, collectives or Collectives(), dtype
-        self._treatments = treatments(parameters, config.groups)
+        self._treatments = treatments(parameters, config)
         self._parameters = {name: param for name, (param, _) in parameters.items()}
         self._device = next(iter(self._parameters.values())).device
         self._routes, self._lr = list[Route](), dict[str, float]()
@@ -158,7 +158,7 @@ class Router:
             with self.diagnostics.around(route), record_function(span):
                 trail.before_step(step)
                 momentum = partial(momentum_at, schedule, step=step, steps=steps)
-                route.step(lr_factor(schedule, step, steps) * lr_scale, momentum, step / steps)
+                route.step(lr_factor(schedule, step, steps, lr_scale), momentum, step / steps)
             with record_function(span):
                 trail.after_step(step, steps)
             route.exchange.start_gather()

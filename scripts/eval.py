@@ -49,21 +49,22 @@ def arguments(parser: ArgumentParser) -> None:
 def score_text(trained: Trained, args: Namespace) -> dict[str, float]:
 
     model, tokenizer, config = trained
-    seq_len = args.seq_len or model.context
+    seq_len = args.seq_len or config.train.val_row
     if seq_len > model.context:
         raise UsageError(f"--seq-len is {seq_len}; the model's context is {model.context}, so use that or less")
     if args.text:
         tokens = read_tokens(replace(config.data, source=args.text), tokenizer, warn, args.limit and args.limit + 1)
         if len(tokens) < 2:
             raise UsageError(f"{' '.join(args.text)} has no text to score")
-        inputs, targets = scoring_rows(tokens, seq_len)
+        inputs, targets = scoring_rows(tokens, min(seq_len, len(tokens) - 1))
     else:
         if not (folder := Origin.find(args.run).folder) or not (folder / SUMMARY).exists():
             raise UsageError(f"{args.run} has no validation text of its own; name some with --text")
-        corpus = open_corpus(replace(config.data, skip_tokens=0), seq_len, 1, warn, read_summary(folder))
+        data, train_row = replace(config.data, skip_tokens=0), min(seq_len, config.train.seq_len)
+        corpus = open_corpus(data, train_row, 1, warn, read_summary(folder))
         if corpus.val_fingerprint != read_summary(folder).get("val_fingerprint"):
             raise UsageError(f"the validation text has changed since {args.run} was trained; name some with --text")
-        inputs, targets = corpus.val_rows()
+        inputs, targets = corpus.val_rows(seq_len)
         targets.ravel()[args.limit or targets.size :] = -1
     bands = frequency_bands(targets) if args.by_frequency else {}
     totals = total_losses(model, inputs, targets, config.train.windows[-1], [*bands.values()] or [targets >= 0])

@@ -7,7 +7,7 @@ speedrun plan fineweb --ranks 8 --json model.ngrams=3
 __lazy_modules__ = [
     "torch",
     "gpt_speedrun.harness.memory",
-    "gpt_speedrun.model.gpt",
+    "gpt_speedrun.model.architectures",
     "gpt_speedrun.model.ngrams",
     "gpt_speedrun.optim.collectives",
     "gpt_speedrun.optim.router",
@@ -21,7 +21,7 @@ import torch
 from gpt_speedrun.configs.schema import Config, load
 from gpt_speedrun.harness.memory import GPU_RESERVE, micro_rows
 from gpt_speedrun.harness.plan import Plan, micro_batches
-from gpt_speedrun.model.gpt import GPT
+from gpt_speedrun.model.architectures import build_model
 from gpt_speedrun.model.ngrams import Place, tables_at
 from gpt_speedrun.optim.collectives import CountedCollectives
 from gpt_speedrun.optim.router import Router
@@ -48,9 +48,9 @@ def count(config: Config, ranks: int) -> dict[str, int]:
     """The real model and router take the largest step's exchange, on tensors that have a shape and no values."""
     plan, train = Plan(config.train, config.data.vocab_size, ranks), config.train
     dtype, collectives = torch.float32 if train.precision == "fp32" else torch.bfloat16, CountedCollectives(ranks)
-    most_tokens = -(-max(s.rows for s in plan.stages) // ranks) * train.seq_len
-    with torch.device("meta") as meta, tables_at(Place(0, ranks, most_tokens)):  # rank 0 has the largest share
-        model = GPT(config.model, config.data.vocab_size, train.seq_len, dtype)
+    most_tokens = plan.most_rows * train.longest_row
+    with torch.device("meta") as meta, tables_at(Place(0, ranks, plan.most_tokens)):  # rank 0 has the largest share
+        model = build_model(config.model, config.data.vocab_size, train.context, dtype)
     router = Router(model.roles(), config.optim, collectives=collectives, dtype=dtype)
     weight_bytes = model.weight_bytes()
     most = micro_rows(train, meta, weight_bytes, model.bytes_per_token())
@@ -67,7 +67,7 @@ def count(config: Config, ranks: int) -> dict[str, int]:
     router.observe(torch.empty(model.vocab_size, device=meta))
     router.step(0, train.steps)
 
-    activation_bytes = max(sizes) * train.seq_len * model.bytes_per_token()
+    activation_bytes = max(sizes) * train.longest_row * model.bytes_per_token()
     tokens = plan.tokens(train.steps)
     return {
         "ranks": ranks,

@@ -14,7 +14,7 @@ if not CUDA and os.environ.get("TRITON_INTERPRET") != "1":
     pytest.skip("needs a GPU or Triton's interpreter", allow_module_level=True)
 
 from gpt_speedrun.bench import kernels as benchmark  # noqa: E402
-from gpt_speedrun.model.config import ModelConfig  # noqa: E402
+from gpt_speedrun.model.config import ModelConfig, Sigmoid  # noqa: E402
 from gpt_speedrun.model.gpt import GPT  # noqa: E402
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
 from gpt_speedrun.model.kernels.choice import Kernels  # noqa: E402
@@ -71,10 +71,11 @@ def test_loss_pass(columns, cap, dtype):
     assert_close(got[2], wide.grad, dtype)
 
 
-def test_each_group_of_rows_has_its_own_offsets():
+@pytest.mark.parametrize("cap", [15.0, Sigmoid(23.0)])
+def test_each_group_of_rows_has_its_own_offsets(cap):
     z, offsets, skip = normal(3, 2, 129), normal(3, 129), torch.arange(6, dtype=torch.int32, device=DEVICE).view(3, 2)
-    wanted = Kernels().sum_exp(z.double(), offsets.double(), skip, 15.0)
-    for got, expected in zip(cross_entropy_triton.sum_exp(z, offsets, skip, 15.0), wanted, strict=True):
+    wanted = Kernels().sum_exp(z.double(), offsets.double(), skip, cap)
+    for got, expected in zip(cross_entropy_triton.sum_exp(z, offsets, skip, cap), wanted, strict=True):
         assert_close(got, expected, torch.float32)
 
 

@@ -11,6 +11,7 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+from gpt_speedrun.model.config import Sigmoid  # noqa: E402
 from gpt_speedrun.model.kernels import cross_entropy_triton, mlp_triton, rotary_triton  # noqa: E402
 from gpt_speedrun.optim.symmetric_kernel import triton_symmetric_product  # noqa: E402
 
@@ -37,6 +38,7 @@ def symmetric(x, add=None, dtype=torch.bfloat16):
 
 LAUNCHES = {
     "loss": lambda: loss(15.0),
+    "loss, sigmoid": lambda: loss(Sigmoid(23.0)),
     "loss, no cap": lambda: loss(0.0),
     "rotary": lambda: rotary(empty(16), empty(16), None, None),
     "rotary, backward": lambda: rotary(*[empty(16)] * 4),

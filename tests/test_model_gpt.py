@@ -211,10 +211,18 @@ SWITCHES = {
 
 def test_every_switch_is_tried():
     fast_paths = "kernels", "fp8_head", "fp8", "attention", "ngram_sharded", "ngram_bf16"
+    in_records = "architecture", "record", "softcap_shape"
     in_track3_46 = "uniform_init", "mlp_taper", "gain_split", "score_padding"  # which has tests of its own
     pointer = "pointer", "pointer_window", "pointer_val_window"  # likewise
     published = "rope_theta", "position_rows"  # which are checked against `transformers`
-    assert {f.name for f in fields(ModelConfig)} == {*SWITCHES, *fast_paths, *in_track3_46, *pointer, *published}
+    assert {f.name for f in fields(ModelConfig)} == {
+        *SWITCHES,
+        *fast_paths,
+        *in_records,
+        *in_track3_46,
+        *pointer,
+        *published,
+    }
 
 
 @pytest.mark.parametrize("switch", SWITCHES)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpt_speedrun.optim import SOAP, AdamW, Muon, RowAdam, Shampoo, SOAPMuon, SoftmaxMuon
+from gpt_speedrun.optim import SOAP, AdamW, CautiousAdam, Muon, RowAdam, Shampoo, SOAPMuon, SoftmaxMuon
 from gpt_speedrun.optim.config import OptimError
 from gpt_speedrun.optim.factors import eigen, power_step
 
@@ -24,7 +24,7 @@ OURS = {
     "softmax_muon": SoftmaxMuon,
     "row_adam": RowAdam,
 }
-ALL = OURS | {"adamw": partial(AdamW, weight_decay=0)}
+ALL = OURS | {"adamw": partial(AdamW, weight_decay=0), "cautious_adam": CautiousAdam}
 every = pytest.mark.parametrize("make", ALL.values(), ids=ALL)
 ours = pytest.mark.parametrize("make", OURS.values(), ids=OURS)
 

@@ -286,7 +286,7 @@ def test_parameters_that_fit_no_optimizer_are_refused():
         ("ngram.row_adam.beta2", -0.1),
         ("schedule.warmup", 100.0),
         ("clip", math.inf),
-        ("schedule.horizon", 0.9),
+        ("schedule.horizon", 0.0),
         ("average.start", 2400.0),
     ],
 )

@@ -45,7 +45,7 @@ class Cases:
 
     def shapes(self) -> list[object]:
         """All that the runs depend on. The depth, say, is not among it."""
-        read = "width", "heads", "head_size", "mlp_width", "bias", "softcap", "attention_span", "document_mask"
+        read = "width", "heads", "head_size", "mlp_width", "bias", "cap", "attention_span", "document_mask"
         sizes = self.columns, self.batch(), self.window, self.dtype, self.compiled
         return [*sizes, *(getattr(self.config, key) for key in read)]
 
@@ -81,7 +81,7 @@ class Cases:
         return x, self.layer(self.columns, self.config.width)[0]
 
     def sum_exp(self, function: Callable) -> Run:
-        (x, weight), offsets, cap = self.head(), self.normal(self.columns, seed=3).float(), self.config.softcap
+        (x, weight), offsets, cap = self.head(), self.normal(self.columns, seed=3).float(), self.config.cap
         offsets[-1:].fill_(-torch.inf)
         skip = (x @ weight.T).argmax(-1).int()
         # With the product, because the kernel writes over its logits.

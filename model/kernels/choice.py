@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import ModelError
+from ..config import Cap, ModelError
 from . import cross_entropy, fp8, mlp, rotary
 from .cases import Cases, Run
 from .routes import Route, fitting
@@ -27,7 +27,7 @@ Choose = Callable[..., str]  # holds a trial, as `harness.trials.Trials.choose` 
 class Kernels:
     """What a model computes with. The defaults are the twins."""
 
-    sum_exp: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]] = cross_entropy.sum_exp
+    sum_exp: Callable[[Tensor, Tensor, Tensor, Cap], tuple[Tensor, Tensor, Tensor]] = cross_entropy.sum_exp
     norm_rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = rotary.norm_rotate
     relu2_mlp: Callable[..., Tensor] = mlp.relu2_mlp
     projection: Callable[[Tensor], fp8.Projection] = fp8.projection
@@ -106,8 +106,10 @@ def choose_kernels(cases: Cases, choose: Choose) -> Kernels:
     attention = choose_attention(cases, choose)
     fp8_trial("fp8_head", "projection", config.fp8_head)
     aligned = all(side % fp8.ALIGNMENT == 0 for side in (config.attention_width, config.kv_width, config.mlp_width))
+    aligned &= config.architecture == "gpt" or config.attention_width % (2 * fp8.ALIGNMENT) == 0  # for narrow heads
     fp8_trial("fp8_blocks", "linear", config.fp8 and aligned)
     kernel("loss", "sum_exp", True)
-    kernel("norm_rotate", "norm_rotate", config.qk_norm and config.positions == "rotary" and not config.grouped)
+    rotates = config.architecture == "gpt" and config.qk_norm and config.positions == "rotary"
+    kernel("norm_rotate", "norm_rotate", rotates and not config.grouped)
     kernel("mlp", "relu2_mlp", config.activation == "relu2" and "linear" not in chosen)
     return Kernels(**chosen, attention=attention)

@@ -16,18 +16,23 @@ import math
 import torch
 from torch import Tensor
 
+from ..config import Cap, Sigmoid
+
 CACHED = 2**18  # logits that an uncompiled CPU takes at once, so that its many passes over them stay in the cache
 
 
-def softcap(z: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    """c·z/√(z² + c²) and its derivative; the identity when c is 0."""
+def softcap(z: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:
+    """The capped logits, and their derivatives."""
+    if isinstance(cap, Sigmoid):
+        share = ((z + cap.shift) / cap.width).sigmoid()
+        return cap.height * share, cap.height / cap.width * share * (1 - share)
     if not cap:
         return z, torch.ones_like(z)
     ratio = cap * (z * z + cap * cap).rsqrt()
     return z * ratio, ratio * ratio * ratio
 
 
-def sum_exp(z: Tensor, offsets: Tensor, skip: Tensor, cap: float) -> tuple[Tensor, Tensor, Tensor]:
+def sum_exp(z: Tensor, offsets: Tensor, skip: Tensor, cap: Cap) -> tuple[Tensor, Tensor, Tensor]:
     fused, rows = torch.compiler.is_compiling(), max(1, CACHED // offsets.numel())
     if z.is_cpu and not fused and z.size(-2) > rows:
         pieces = zip(z.split(rows, -2), skip.split(rows, -1), strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention import SDPBackend
 
-from ..attention import BLOCK, Mask, block_mask, dense_mask
+from ..attention import BAND_FROM, BLOCK, Band, Mask, block_mask, dense_mask
 
 PACKAGES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
 # There is always room for documents this short on average, a third of FineWeb's, so the capacity seldom changes.
@@ -41,14 +41,16 @@ class Route:
             count += max(int((tokens == separator).sum()), rows * (time // SHORT_DOCUMENT - 1))
         return 1 << (count - 1).bit_length()
 
-    def mask(self, documents: Tensor, window: int, span: int, capacity: int, start: int = 0) -> Mask:
+    def mask(self, documents: Tensor, window: int, span: int, capacity: int, start: int = 0, longest: int = 0) -> Mask:
         """For the queries from `start` on. `documents` [rows, time] numbers each token's document."""
         if span:  # to attention, each stretch is one more document
             documents = documents + torch.arange(documents.size(1), device=documents.device).int() // span
         if self.masks == "varlen" and not start:
             from .varlen import segment_mask  # which imports the compiler
 
-            return segment_mask(documents, window, capacity)
+            return segment_mask(documents, window, capacity, longest)
+        if documents.size(1) - start > BAND_FROM and (self.masks == "dense" or start):
+            return Band(documents, window, start)
         # A tensor, so that one compiled graph serves every window.
         width = torch.full((), window, dtype=torch.int32, device=documents.device)
         return (

@@ -1,0 +1,1 @@
+"""A second model, after the records of modded-nanogpt's main track."""

@@ -90,7 +90,9 @@ def documents_of(folder, shards, plan, shuffle=False, said=None, skip=0):
     return open_corpus(config, 4, 1, print).documents(plan.stage, 0, print if said is None else said.append)
 
 
-PLAN = Plan(TrainConfig(6, 4, batch_tokens=8, batch_ramp=[1, 2], ramp_by="length", document_tokens=[3, 6]), 257, 1)
+PLAN = Plan(
+    TrainConfig(steps=6, seq_len=4, batch_tokens=8, batch_ramp=[1, 2], ramp_by="length", document_tokens=[3, 6]), 257, 1
+)
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=18, max_size=40), min_size=1, max_size=3))

@@ -202,6 +202,8 @@ class SoftmaxMuonConfig:
     damping: float = 1e-4
     # Newton-Schulz iterations for K's inverse root.
     iterations: int = 6
+    # Move only the rows that a sampled softmax touched. On a CPU, a step then costs in proportion to them.
+    lazy: bool = False
 
 
 @dataclass

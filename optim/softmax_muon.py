@@ -25,6 +25,9 @@ class SoftmaxMuon(Optimizer):
     D = B K^(−½) has DᵀHD = I for H = diag(P) − PPᵀ. So for an input of unit root mean square, a step changes the
     prediction by a KL divergence of about η²/2, whatever n and d are.
 
+    With `lazy`, only the rows that have a gradient take part, as after a sampled softmax. The others keep their weights
+    and momenta, and the outer C, which changes no prediction, is left out. A CPU then works on those rows alone.
+
     K is formed from operands in `dtype`, by default the precision of the state.
     With `process_group`, each rank holds the rows from its `first_row` on, and `observe` and `step` are collective.
     """
@@ -46,6 +49,7 @@ class SoftmaxMuon(Optimizer):
         probability_beta: float = 0.9,
         damping: float = 1e-4,
         iterations: int = 6,
+        lazy: bool = False,
         dtype: torch.dtype | None = None,
         process_group: dist.ProcessGroup | None = None,
         first_row: int = 0,
@@ -60,6 +64,7 @@ class SoftmaxMuon(Optimizer):
             "probability_beta": probability_beta,
             "damping": damping,
             "iterations": iterations,
+            "lazy": lazy,
             "dtype": dtype,
         }
         super().__init__(params, defaults)
@@ -104,31 +109,49 @@ class SoftmaxMuon(Optimizer):
                 raise OptimError("SoftmaxMuon has no distribution yet: call observe(probabilities) before step()")
 
     def _update(self, group: Group, param: Tensor, state: State) -> None:
-        """Four pieces of arithmetic, with a sum over the ranks between each and the next."""
         assert param.grad is not None
-        n, fast, summed = state["vocabulary"], self.accelerate, self.collectives.sum
+        n = state["vocabulary"]
         whole = param.detach(), param.grad, state["momentum"], state["probabilities"]
-        weight, *tensors = (tensor[: max(0, n - self.first_row)] for tensor in whole)
-        y, q, sums = fast(_look_ahead)(group, *tensors)
-        y, scale, k = fast(_whiten)(group, n, y, q, summed(sums))
-        shift = fast(_descend)(group, weight, y, scale, summed(k), *self.scalars(param, group["lr"]))
-        weight.add_(summed(shift) / n)
+        weight, grad, momentum, seen = held = [tensor[: max(0, n - self.first_row)] for tensor in whole]
+        if not (group["lazy"] and param.is_cpu):  # a GPU's host would have to wait to learn how many rows there are
+            self._move(group, n, seen, *held)
+            return
+        rows = _touched(grad).nonzero()[:, 0]
+        some = [tensor.index_select(0, rows) for tensor in held]
+        self._move(group, n, seen, *some)
+        weight.index_copy_(0, rows, some[0])
+        momentum.index_copy_(0, rows, some[2])
+
+    def _move(self, group: Group, n: int, all_seen: Tensor, weight: Tensor, *rows: Tensor) -> None:
+        """Four pieces of arithmetic, with a sum over the ranks between each and the next."""
+        fast, summed = self.accelerate, self.collectives.sum
+        y, q, live, sums = fast(_look_ahead)(group, all_seen, *rows)
+        y, scale, k = fast(_whiten)(group, n, y, q, live, summed(sums))
+        shift = fast(_descend)(group, weight, y, scale, summed(k), *self.scalars(weight, group["lr"]))
+        if not group["lazy"]:
+            weight.add_(summed(shift) / n)
 
 
-def _look_ahead(group: Group, grad: Tensor, momentum: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """X, Q before it is normalized, and the sums of their columns."""
+def _touched(grad: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(grad, dim=1, keepdim=True) != 0
+
+
+def _look_ahead(group: Group, all_seen: Tensor, grad: Tensor, momentum: Tensor, seen: Tensor) -> tuple[Tensor, ...]:
+    """X; Q before it is normalized; 1 for each row that takes part; and the sums of their columns."""
     grad = grad.to(momentum.dtype)
-    momentum.lerp_(grad, 1 - group["momentum"])
+    live = _touched(grad).to(grad.dtype) if group["lazy"] else torch.ones_like(seen)[:, None]
+    momentum.lerp_(grad, (1 - group["momentum"]) * (live if group["lazy"] else 1))
     x = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum.clone()
-    q = probabilities.pow(group["power"])
-    return x, q, torch.cat([x.sum(0), q.sum()[None]])
+    columns = (x.mul_(live) if group["lazy"] else x).sum(0)
+    totals = torch.stack([all_seen.pow(group["power"]).sum(), live.sum()])
+    return x, seen.pow(group["power"]), live, torch.cat([columns, totals])
 
 
-def _whiten(group: Group, n: int, x: Tensor, q: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _whiten(group: Group, n: int, x: Tensor, q: Tensor, live: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Y = diag(P)^(−½) C X, that diagonal, and K = YᵀY."""
-    p = q * ((1 - group["mix"]) / sums[-1:].clamp_min(1e-30)) + group["mix"] / n
-    scale = p.clamp_min_(1e-12).rsqrt_()[:, None]
-    y = x.sub_(sums[:-1] / n).mul_(scale)
+    p = q * ((1 - group["mix"]) / sums[-2].clamp_min(1e-30)) + group["mix"] / n
+    scale = p.clamp_min_(1e-12).rsqrt_()[:, None] * live
+    y = x.sub_(sums[:-2] / sums[-1].clamp_min(1)).mul_(scale)
     # K is summed from slabs of rows, which keeps more cores busy than one product with so small a result.
     # It is never rounded to half precision, which would bury its small eigenvalues.
     slabs = next(count for count in ((2, 1) if y.is_cpu else (8, 4, 2, 1)) if len(y) % count == 0)
@@ -143,7 +166,7 @@ def _descend(group: Group, weight: Tensor, y: Tensor, scale: Tensor, k: Tensor, 
     y = product(y[None], root.to(y.dtype))[0].to(k.dtype)
     scale = scale * (lr / weight.size(1) ** 0.5)
     if group["weight_decay"]:
-        weight.mul_(1 - lr * group["weight_decay"])
+        weight.mul_(1 - lr * group["weight_decay"] * (scale != 0))
     weight.addcmul_(y, scale, value=-1)
     return scale.T @ y
 

@@ -150,3 +150,32 @@ def test_a_state_saved_without_power_loads():
     optimizer.load_state_dict(saved)
     optimizer.step()
     torch.testing.assert_close(-w, direction(grad, p))
+
+
+@pytest.mark.parametrize("gathered", [True, False], ids=["as on a CPU", "as on a GPU"])
+def test_a_lazy_step_follows_the_formula_on_the_touched_rows_and_leaves_the_others(gathered):
+    w = problem(30, 4)[0]
+    optimizer = SoftmaxMuon([w], 0.1, weight_decay=0.3, damping=0.01, iterations=12, lazy=True, probability_beta=0)
+    wanted, momentum = w.clone(), torch.zeros_like(w)
+    for t in range(1, 6):
+        grad, seen = problem(30, 4, t)
+        rows = torch.randperm(30, generator=torch.Generator().manual_seed(t))[:12]
+        w.grad = torch.zeros_like(w).index_copy(0, rows, grad[rows])
+        optimizer.observe(seen)
+        if gathered:
+            optimizer.step()
+        else:
+            group, state = optimizer.param_groups[0], optimizer.state[w]
+            optimizer._move(group, 30, state["probabilities"], w, w.grad, state["momentum"], state["probabilities"])
+
+        momentum[rows] = 0.8 * momentum[rows] + 0.2 * grad[rows]
+        x = 0.2 * grad[rows] + 0.8 * momentum[rows]
+        x = x - x.mean(0)
+        b = x / (0.5 * seen[rows] + 0.5 / 30)[:, None]
+        k = x.T @ b
+        wanted[rows] = 0.97 * wanted[rows] - 0.1 * b @ inverse_root(k + 0.01 * k.trace() / 4 * torch.eye(4)) / 2
+        torch.testing.assert_close(w, wanted, rtol=0, atol=1e-8)
+
+
+def test_a_lazy_step_with_no_gradient_moves_nothing():
+    assert not direction(torch.zeros(9, 3), torch.ones(9), lazy=True).any()

@@ -1,43 +1,62 @@
-# FineWeb to 3.28 on a GPU node, after record 21 of modded-nanogpt. UNVERIFIED: it has not yet run on a GPU.
-# The record takes 696M tokens. This takes 983M, to leave room for the differences that docs/gpu.md lists.
-data:
-  source: fineweb10B
-  vocab_size: 50257
-  val_tokens: 10485760
-  shuffle: false
+# FineWeb to 3.28: record 80 of modded-nanogpt, and most of what was published up to record 92 and since.
+# UNVERIFIED: it has not yet run on FineWeb. docs/fineweb.md has each technique's key, and the sum behind the length.
+extends: baselines/record80
 model:
-  layers: 12
-  width: 768
-  head_dim: 128
-  mlp_ratio: 4
-  attention_scale: 0.12
-  document_mask: true
-  shortcut: true
-  skips: true
-  value_embeddings: 3
-  ngrams: 0
-  softcap: 15
-  fp8_head: true
+  mlp_ratio: 3.6667  # 2,816 channels
+  attention_scale: 0.085
+  ngrams: 3
+  ngram_rows: 10575360  # 32 GB in all, which leaves room on one 80 GB card
+  ngram_signs: 8192
+  ngram_sharded: true
+  ngram_bf16: true
+  pointer: 128
+  score_padding: false
+  fp8: true
+  record:
+    no_attention: [4, 7, 9]
+    paired: [0, 2, 5]
+    narrow_keys: [0, 1, 2, 5, 8]
+    narrow_values: [1, 8]
+    values: [1, 2, 8, 10]
+    exclusive: [1, 3]
+    shortcut_gates: true
+    dense: true
+    xor_bigrams: false
+    tied_until: 0.984
 train:
-  steps: 3000
-  seq_len: 16384
-  batch_tokens: 393216
-  batch_ramp: [0.3333, 0.6667, 1, 1, 1, 1]  # 8, 16 and 24 rows
-  windows: [256, 512, 896, 1152, 1536, 1792]
-  val_every: 125
-  target_loss: 3.28
+  steps: 1224
+  parts: [17, 17, 14, 7, 4, 1]
+  batch_ramp: [1, 2, 3, 3, 3, 1]
+  ramp_by: rows  # 8, 16 and 24
+  lr_ramp: [1, 1.52, 1.73, 1.73, 1.73, 1]
+  document_tokens: [896, 2048, 3072, 3072, 3072, 3072]
+  windows: [128, 384, 640, 640, 640, 768]
+  candidates: [10240, 10240, 14336, 24576, 0, 0]
+  ahead_until: 0.5666667  # the first two parts
+  keep_checkpoints: 1  # each holds the tables
 optim:
-  hidden:
-    use: muon
-    muon: {lr: 0.05, momentum: 0.95, weight_decay: 0, coefficients: original, iterations: 5, normuon: false}
-  # The record sums each rank's 49,152 losses, with an epsilon of 1e-10. Ours is a mean, so that is 1e-10 / 49152.
   head:
-    use: softmax_muon  # optim.head.use=adamw is the record's own, with the settings below
-    softmax_muon: {power: 0.5, mix: 0.1, probability_beta: 0.98}
-    adamw: {lr: 0.008, beta1: 0.8, beta2: 0.95, eps: 2.0e-15}
-  embedding:
-    use: adamw
-    adamw: {lr: 0.6, beta1: 0.8, beta2: 0.95, eps: 2.0e-15}
-  vector:
-    adamw: {lr: 0.04, beta1: 0.8, beta2: 0.95, eps: 2.0e-15}
-  schedule: {warmup: 0, cooldown: 0.4, floor: 0.1, shape: linear, momentum_warmup: 0.1, momentum_start: 0.85}
+    softmax_muon: {power: 0.5, mix: 0.1, probability_beta: 0.98}  # for use=softmax_muon, with tied_until=0
+  ngram:
+    # Record 92 steps its tables every second step, and later every fourth, at 0.56 and 0.95. This steps them each time.
+    use: row_adam
+    row_adam: {lr: 0.34, beta2: 0.975, eps: 6.1035e-15, decay_idle: true, weight_decay: 0.03}
+  groups:
+    - {match: "*.mlp.up.weight", only: muon, weight_decay: 2.3}
+    - {match: "*.mlp.down.weight", only: muon, lr_scale: 3.83, weight_decay: 0.313}
+    - {match: "values.*", only: cautious_adam, lr_scale: 70, beta1: 0.75, weight_decay: 0.025}
+    - {match: "*.keep", only: cautious_adam, lr_scale: 5}
+    - {match: "*.scales", only: cautious_adam, lr_scale: 5, beta2: 0.99}
+    - {match: "*.scale", only: cautious_adam, lr_scale: 5, beta2: 0.99}
+    - {match: "*_gate.weight", only: cautious_adam, beta2: 0.99, weight_decay: 0.005}
+    - {match: "smear.gate.weight", only: cautious_adam, lr_scale: 0.01, beta2: 0.99}
+    - {match: "*.skip.gate.weight", only: cautious_adam, lr_scale: 0.05, beta2: 0.99}
+    - {match: "*.network.*", only: cautious_adam, lr_scale: 0.25, beta2: 0.99, weight_decay: 0.005}
+    - {match: "*shortcuts.network.*", only: cautious_adam, lr_scale: 0.1}
+  schedule:
+    horizon: 0.9833333  # the start of the last part
+    cooldown: 0.787
+    floor: 0.3  # high, since the average takes the noise out
+    momentum_warmup: 0.245
+    momentum_cooldown: 0.04
+  average: {blend: 0.65, start: 0.75, span: 0.08, skip: [ngram, vector]}

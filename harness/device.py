@@ -67,7 +67,7 @@ def choose_compile(config: TrainConfig, device: torch.device, say: Callable[[str
     if device.type == "cpu":  # or the compiler remarks that it found a CUDA toolkit and no GPU
         logging.getLogger("torch.utils.cpp_extension").addFilter(lambda line: "No CUDA runtime" not in line.msg)
     torch._dynamo.config.suppress_errors = config.compile == "auto"  # a compiler that fails only costs speed
-    torch._dynamo.config.recompile_limit = 64  # one for each batch shape of a schedule
+    torch._dynamo.config.recompile_limit = 256  # one for each kind of block and batch shape of a schedule
     return True
 
 

@@ -21,16 +21,16 @@ DEVICE = "cuda"
 
 @pytest.fixture
 def small(tmp_path):
-    """fineweb's every feature in two layers, with one shape to compile, on text that counts upwards."""
+    """fineweb_simple's every feature in two layers, with one shape to compile, on text that counts upwards."""
     for split in ("train", "val"):
         (np.arange(2**18) % 1024).astype(np.uint16).tofile(tmp_path / f"{split}.bin")
     data = [f"data.source={tmp_path}", "data.vocab_size=1024", "data.val_tokens=2048", "train.val_every=0"]
     model = ["model.layers=2", "model.width=256", "model.value_embeddings=1", "train.compile=true"]
     sizes = ["train.steps=60", "train.seq_len=512", "train.batch_tokens=3072", "train.micro_tokens=1024"]
-    return ["fineweb", *data, *model, *sizes, "train.windows=[100,300]", "wandb.mode=disabled"]
+    return ["fineweb_simple", *data, *model, *sizes, "train.windows=[100,300]", "wandb.mode=disabled"]
 
 
-@pytest.mark.parametrize("recipe", ["fineweb", "baselines/track3", "gpu_track", "baselines/nanogpt"])
+@pytest.mark.parametrize("recipe", ["fineweb_simple", "baselines/track3", "gpu_track", "baselines/nanogpt"])
 def test_every_fast_path_runs_and_agrees_with_the_plain_one(recipe, tmp_path):
     config, held = load([recipe, "model.layers=3", "model.ngram_rows=64"]), trials_in(tmp_path, DEVICE)
     with torch.device(DEVICE):

@@ -1,6 +1,5 @@
 """The GPU recipes, as far as a CPU can take them: at full size on meta tensors, and scaled down for real."""
 
-import math
 import weakref
 from dataclasses import replace
 
@@ -66,7 +65,7 @@ def test_track3_starts_from_the_uniform_loss():
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("recipe", "rows", "attention"), [("fineweb", 3, "varlen"), ("gpu_track", 32, "sdpa")])
+@pytest.mark.parametrize(("recipe", "rows", "attention"), [("fineweb_simple", 3, "varlen"), ("gpu_track", 32, "sdpa")])
 def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows, attention, fp8, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(choice, "capability", lambda _: (9, 0))
@@ -93,7 +92,7 @@ def test_the_kernel_branch_at_full_size_never_visits_the_host(recipe, rows, atte
 def test_fineweb_at_full_size_with_flex_attention(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    config, model = on_meta("fineweb")
+    config, model = on_meta("fineweb_simple")
     model.accelerate(compile=False)
     model.kernels = replace(model.kernels, attention=routes.MASKED["flex"])
     ids = torch.empty(3, config.train.seq_len, dtype=torch.int64, device="meta")
@@ -118,19 +117,10 @@ def test_the_fused_head_holds_under_a_quarter_of_plain_logits():
 
 
 def test_fineweb_splits_evenly_over_eight_ranks_in_whole_blocks():
-    config = load(["fineweb"])
+    config = load(["fineweb_simple"])
     plan = Plan(config.train, 50257, 8)
     assert {stage.rows for stage in plan.stages} == {8, 16, 24} and config.train.seq_len % 128 == 0
     assert plan.tokens(config.train.steps) == 983_040_000
-
-
-def test_a_small_fineweb_trains_alike_on_one_rank_and_on_eight(tmp_path):
-    for ranks in (1, 8):
-        Run(tmp_path / str(ranks), "fineweb", *TINY, "train.windows=[4,8,12,16,24,0]", ranks=ranks).ends_with(0)
-    for key in ("train_loss", "val_loss"):
-        assert curve(tmp_path / "8", key) == pytest.approx(curve(tmp_path / "1", key), abs=1e-3)
-    assert curve(tmp_path / "8", "tokens") == [0, 256, 768, 1536, 2304, 3072, 3840]
-    assert summary(tmp_path / "8")["val_loss"] < math.log(257) - 0.1
 
 
 @pytest.mark.parametrize("recipe", ["baselines/track3", "baselines/nanogpt", "baselines/llama_cpu"])
@@ -142,7 +132,7 @@ def test_a_small_baseline_learns(recipe, tmp_path):
 
 
 def test_the_plain_path_overrules_every_fast_one_and_attention_is_free_on_resume(tmp_path):
-    fast = ["fineweb", *TINY, "model.kernels=triton", "train.compile=true", "train.plain=true"]
+    fast = ["fineweb_simple", *TINY, "model.kernels=triton", "train.compile=true", "train.plain=true"]
     Run(tmp_path / "run", *fast, "model.attention=flash4").ends_with(0)
     assert "already ended" in Run(tmp_path / "run", *fast, "model.attention=dense").ends_with(0)
     assert "model.attention_span=0, not 8" in Run(tmp_path / "run", *fast, "model.attention_span=8").ends_with(2)

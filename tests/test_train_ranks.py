@@ -106,15 +106,15 @@ def test_plan_counts_what_real_ranks_send(ranks, settings, tmp_path, monkeypatch
 
 
 def test_fineweb_on_eight_ranks_sends_four_bytes_a_parameter():
-    planned = json.loads(speedrun("plan", "fineweb", "--ranks", 8, "--json").stdout)
+    planned = json.loads(speedrun("plan", "fineweb_simple", "--ranks", 8, "--json").stdout)
     assert planned["collectives"] <= 24 and planned["tokens"] == 983_040_000
     assert planned["bytes_exchanged"] / planned["parameters"] == pytest.approx(4, rel=0.01)
     assert 4 * planned["parameters"] < planned["bytes_per_rank"] < 80e9
-    assert count(load(["fineweb", "model.ngrams=3", "optim.embedding.use=row_adam"]), 8)["collectives"] <= 24
+    assert count(load(["fineweb_simple", "model.ngrams=3", "optim.embedding.use=row_adam"]), 8)["collectives"] <= 24
 
 
 def test_plan_refuses_a_batch_that_the_ranks_cannot_share():
-    assert "cannot be split over 16 ranks" in speedrun("plan", "fineweb", "--ranks", 16, status=2).stderr
+    assert "cannot be split over 16 ranks" in speedrun("plan", "fineweb_simple", "--ranks", 16, status=2).stderr
 
 
 class RandomText:
@@ -128,7 +128,7 @@ class RandomText:
 @pytest.mark.parametrize("size", [1, 8])
 def test_a_full_size_step_with_sparse_tables_reads_nothing_back(size):
     """A meta tensor has no values, so any read of one raises."""
-    config = load(["fineweb", "model.ngrams=3", "optim.embedding.use=row_adam", "optim.clip=1"])
+    config = load(["fineweb_simple", "model.ngrams=3", "optim.embedding.use=row_adam", "optim.clip=1"])
     with torch.device("meta") as meta:
         model = GPT(config.model, 50257, config.train.seq_len, torch.bfloat16)
     router = Router(

@@ -199,7 +199,7 @@ def test_a_sharded_table_must_train_by_rows(setting):
 
 
 def test_plan_gives_each_rank_its_share_of_record_92s_tables():
-    settings = ["fineweb", "model.ngrams=3", "model.ngram_sharded=true", "model.ngram_bf16=true"]
+    settings = ["fineweb_simple", "model.ngrams=3", "model.ngram_sharded=true", "model.ngram_bf16=true"]
     settings += ["train.micro_tokens=49152"]
     small, large = (count(load([*settings, f"model.ngram_rows={rows}"]), 8) for rows in (480_000, 42_301_440))
     more = 2 * (42_301_440 - 480_000)

@@ -10,7 +10,7 @@ Settings apply to every run. Each figure goes to figures.jsonl at once, and a fi
 
 compile   fill the compiler's caches for the other parts, side by side
 step      tokens a second and MFU of baselines/track3, in bf16 and in FP8
-fineweb   a short run of that recipe, on all GPUs
+fineweb   a short run of fineweb_simple, on all GPUs
 idle      the share of a gpu_track step in which the card is idle
 nccl      two ranks on one card, against one rank
 peer      tune baselines/track3 on the GPU track, and run the seeds that set the target

@@ -1,7 +1,7 @@
 """Count what a run will take on GPUs: tokens, FLOPs, memory and traffic. Needs no device and no data.
 
 speedrun plan fineweb --ranks 8
-speedrun plan fineweb --ranks 8 --json model.ngrams=3
+speedrun plan fineweb --ranks 8 --json model.pointer=0
 """
 
 __lazy_modules__ = [

@@ -114,13 +114,13 @@ def test_how_far_each_kind_of_layer_sees(kind, reach):
 
 def test_long_rows_in_bands_and_by_segments_equal_one_mask(monkeypatch):
     model, ids = build(ALL), text()
-    wanted = model(ids, ids, 6)
+    wanted, scored = model(ids, ids, 6), model.score(ids, ids, 6)
     monkeypatch.setattr(routes, "BAND_FROM", 16)
     monkeypatch.setattr(attention, "BAND", 10)
     torch.testing.assert_close(model(ids, ids, 6), wanted)
     model.kernels, model.longest_document = Kernels(attention=routes.MASKED["varlen"]), 44
     with varlen_on_cpu():
-        torch.testing.assert_close(model(ids, ids, 6), wanted)
+        torch.testing.assert_close((model(ids, ids, 6), model.score(ids, ids, 6)), (wanted, scored))
 
 
 def test_a_new_window_compiles_nothing(graphs):  # noqa: F811

@@ -1,12 +1,14 @@
 """`fineweb`: what `plan` promises of it, a full-size step on meta tensors, and a small one through every stage."""
 
 import math
+import re
 import signal
+from operator import attrgetter
 
 import pytest
 import torch
 from forking import Run
-from running import curve, summary
+from running import ROOT, curve, summary
 from test_gpu_recipes import Watch
 from test_train_resume import signal_at
 
@@ -16,6 +18,7 @@ from gpt_speedrun.data import open_corpus
 from gpt_speedrun.model.architectures import build_model
 from gpt_speedrun.model.kernels import choice
 from gpt_speedrun.model.sampler import Candidates
+from gpt_speedrun.optim import Router
 from gpt_speedrun.scripts.plan import count
 
 SMALL = [
@@ -59,6 +62,18 @@ def test_the_tables_are_tied_until_they_part_and_the_saved_model_scores_the_same
     assert torch.equal(early.token, early.head.weight) and not torch.equal(model.token, model.head.weight)
     rows = map(torch.from_numpy, open_corpus(config.data, 16, 1, print).val_rows(64))
     assert model.score(*rows, 8).item() / 512 == pytest.approx(summary(whole)["val_loss"], abs=1e-5)
+
+
+def test_each_setting_in_the_table_of_techniques_is_taken():
+    page, recipe = (ROOT / "docs" / "fineweb.md").read_text(encoding="utf-8"), load(["fineweb"])
+    settings = re.findall(r"^\| [^|]+ \| `([^`]+=[^`]+)` \|", page, re.MULTILINE)
+    assert len(settings) > 30
+    off = " ".join(settings).replace("R.", "model.record.").replace("ROLE", "head").split()
+    config = load(["fineweb", *off])
+    for key in (attrgetter(word.partition("=")[0]) for word in off if "ramp_by" not in word):
+        assert key(config) != key(recipe), key
+    with torch.device("meta"):  # no entry of optim.groups misses its parameters
+        Router(build_model(config.model, 257, 16).roles(), config.optim)
 
 
 def test_the_plans():

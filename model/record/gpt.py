@@ -78,8 +78,11 @@ class RecordGPT(GPT):
         far = record.long_window(short)
         if record.long_val_window and window and window >= max(record.yarn, default=0) and not self.training:
             far = record.long_val_window
+        longest = self.longest_document * self.config.document_mask
+        if segments and not self.training:  # validation's documents are not cut, and it may wait for the device
+            longest = int(documents.unique_consecutive(return_counts=True)[1].max())
         for kind in dict.fromkeys(attention.kind for attention in self.attentions.values()):
-            each, longest = 1 + kind.paired, self.longest_document * self.training
+            each = 1 + kind.paired
             seen = documents.repeat_interleave(each, 1), (far if kind.long else short) + 1
             mask = self.kernels.attention.mask(*seen, 0, segments, each * start, each * longest)
             angles, sharpness = self.yarns[kind.narrow](window, start, ids.size(1), kind.paired)

@@ -192,7 +192,8 @@ def warm_up(parts: Parts) -> None:
     config, ranks, plan, _, model, router, micro_rows, trials, graphs, *_ = parts
 
     def rehearse() -> list[Tensor]:
-        samplers, steps = count_tokens(parts, 0), [0] * router.warmup_steps + [stage.start for stage in plan.stages[1:]]
+        later = [stage.start for stage in plan.stages[1:] for _ in range(router.period)]
+        samplers, steps = count_tokens(parts, 0), [0] * router.warmup_steps + later
         try:
             losses = torch.stack([train_step(parts, samplers, step) for step in steps])
             norms = torch.stack([p.detach().norm() for p in model.parameters() if p.ndim > 1])

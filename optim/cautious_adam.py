@@ -31,6 +31,10 @@ class CautiousAdam(Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "every": every})
 
+    @property
+    def period(self) -> int:
+        return max(group["every"] for group in self.param_groups)
+
     def initial_state(self, param: Tensor, group: Group) -> State:
         kinds = ["exp_avg", "exp_avg_sq"] + ["waiting"] * (group["every"] > 1)
         return {"step": 0} | {kind: zeros(param, *param.shape) for kind in kinds}

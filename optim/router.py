@@ -58,7 +58,11 @@ class Router:
         self.diagnostics = Diagnostics(self._routes, list(parameters), self._collectives, diagnose)
         self._schedules = {role: config.schedule_of(role) for role in ROLES}
         self._squared_norm, self._scaled, self._reported = _squared_norm, _scaled, set[str]()
-        self.warmup_steps = max([2] + [getattr(route.optimizer, "warmup_steps", 0) for route in self._routes])
+        # Steps in a row among which every optimizer moves.
+        self.period = max([1] + [getattr(route.optimizer, "period", 1) for route in self._routes])
+        self.warmup_steps = max(
+            [2, self.period] + [getattr(route.optimizer, "warmup_steps", 0) for route in self._routes]
+        )
 
     def _add(self, role: str, params: Mapping[str, tuple[Tensor, Treatment]]) -> None:
         choice = choose(self.config, role)

@@ -25,6 +25,11 @@ CASES = {
         "model.layers=1",
         "train.steps=4",
     ],
+    "record": [
+        *("model.architecture=record", "model.layers=1", "model.record.paired=0", "model.record.tied_until=0.5"),
+        *(f"optim.{role}.use=cautious_adam" for role in ("head", "embedding")),
+        *("optim.head.cautious_adam.every=2", "train.ahead=0.5", "train.document_tokens=9", "train.steps=6"),
+    ],
     # Two passes a step. No sparse tables, whose gradients a GPU joins end to end but a CPU merges.
     "shampoo": ["optim.hidden.use=shampoo", "optim.head.use=adamw", "train.micro_tokens=96", "optim.ngram.use=adamw"],
 }

@@ -1,4 +1,5 @@
 # The defaults under train.init_from on a new text: steps small enough for trained weights, in a short run.
+# The learning rates are for GPT-2's width, and are multiplied by (768 / width) to the power 1.5.
 train:
   steps: 100  # or one pass over the text, if that is less
   batch_tokens: 4096
@@ -16,10 +17,15 @@ optim:
   head:
     use: adamw
     adamw: {lr: 1.0e-4, beta1: 0.9, beta2: 0.95, eps: 1.0e-8}
+    softmax_muon: {lr: 1.0e-3}
+    muon: {lr: 1.0e-3}
+    soap: {lr: 1.0e-4}
   embedding:
     use: adamw
     adamw: {lr: 1.0e-4, beta1: 0.9, beta2: 0.95, eps: 1.0e-8}
+    row_adam: {lr: 1.0e-4}
   ngram:
+    adamw: {lr: 0.01}
     row_adam: {lr: 0.01}
   vector:
     adamw: {lr: 1.0e-4, beta1: 0.9, beta2: 0.95, eps: 1.0e-8}

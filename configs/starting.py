@@ -18,6 +18,7 @@ from gpt_speedrun.model.config import ModelConfig
 INIT_FROM, FINETUNE = "train.init_from", Path(__file__).resolve().with_name("finetune.yaml")
 FAST_PATHS = ("model.kernels", "model.attention", "model.fp8", "model.fp8_head")  # which are each run's own choice
 TOKENIZER = ("data.tokenizer", "data.vocab_size")
+TUNED_WIDTH, NARROW = 768, 128  # finetune's rates are for the first, and rise no further below the second
 # These go on as they were at the checkpoint.
 STAGED = {f"train.{key}" for key in ("windows", "batch_ramp", "lr_ramp", "candidates", "document_tokens")}
 
@@ -82,10 +83,11 @@ def last_step(origin: Origin) -> int:
 
 
 def finetuning(trained: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe, with the model's own window, and its own rows as far as a batch holds them."""
-    recipe = read_config(FINETUNE, FINETUNE.parent)
+    """The recipe, with rates for the model's width, its own window, and its own rows as far as a batch holds them."""
+    recipe, scale = read_config(FINETUNE, FINETUNE.parent), (TUNED_WIDTH / max(trained["model.width"], NARROW)) ** 1.5
+    recipe |= {key: float(f"{lr * scale:.2g}") for key, lr in recipe.items() if key.endswith(".lr")}
     seq_len = min(trained["train.seq_len"], batch := recipe["train.batch_tokens"])
-    shape = {"seq_len": seq_len, "batch_tokens": batch // seq_len * seq_len}
+    shape = {"seq_len": seq_len, "val_seq_len": seq_len, "batch_tokens": batch // seq_len * seq_len}
     return recipe | flatten({"train": shape | {"windows": trained.get("train.windows", [0])}})
 
 

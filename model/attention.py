@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-# On a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
+# In training on a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
 PLAIN_CONTEXT = 256
 BAND_FROM, BAND = 8192, 2048  # in longer rows than the first, a dense mask is made for so many queries at a time
 BLOCK = 128  # FlexAttention skips or keeps squares of this many queries and keys
@@ -121,7 +121,7 @@ def attend(
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     time = k.size(2)
-    if q.device.type != "cpu" or time > PLAIN_CONTEXT:
+    if q.device.type != "cpu" or time > PLAIN_CONTEXT or (mask is None and not q.requires_grad):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale)
     if mask is None:
         mask = torch.arange(time) <= torch.arange(time)[:, None]

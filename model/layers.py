@@ -1,5 +1,6 @@
 """A transformer block and its parts. Each module's `__init__` gives its parameters their first values."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +17,11 @@ from .kernels.rotary import rms, rotate
 GPT2_STD = 0.02
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    """Spelt out, to round as `transformers` does. GPT-2 turns any other rounding into 0.004 in its logits."""
+    return 0.5 * x * (1 + (x**3).mul_(0.044715).add_(x).mul_(math.sqrt(2 / math.pi)).tanh_())
+
+
 def swiglu(x: Tensor) -> Tensor:
     gate, signal = x.chunk(2, dim=-1)
     return F.silu(gate) * signal
@@ -23,7 +29,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_tanh": gelu_tanh,
     "swiglu": swiglu,
 }
 

@@ -30,9 +30,10 @@ def write(trained: Trained, needed: dict[str, Any], source: Source, out: Path) -
     model, tokenizer, config = trained
     ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.end_of_text)
     marker = tokenizer.decode_bytes([tokenizer.end_of_text]).decode()
+    positions = max(model.context, model.config.position_rows)
     tokenizer.save(out)
     write_json(out / TOKENIZER_FILE, tokenizer.spec | {"post_processor": None}, indent=None)  # training added no ids
-    about: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": model.context}
+    about: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": positions}
     about |= {"model_input_names": ["input_ids", "attention_mask"], "bos_token": marker, "eos_token": marker}
     write_json(out / "tokenizer_config.json", about)
     write_json(out / "generation_config.json", ends | {"pad_token_id": tokenizer.end_of_text})

@@ -174,7 +174,7 @@ def test_fine_tuning_needs_only_a_model_and_a_text(tmp_path, text, capsys):
     published(tmp_path / "in", "llama", std=0)
     train(tmp_path / "run", f"train.init_from={tmp_path / 'in'}", f"data.source={text}")
     losses = curve(tmp_path / "run", "val_loss")
-    assert losses[-1] < losses[0] - 0.01 and set(summary(tmp_path / "run")["routes"].values()) == {"adamw"}
+    assert losses[-1] < losses[0] - 0.1 and set(summary(tmp_path / "run")["routes"].values()) == {"adamw"}
     shutil.rmtree(tmp_path / "in")
     assert train(tmp_path / "run", str(tmp_path / "run")) == 0 and load(tmp_path / "run").tokenizer.end_of_text == 0
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+if TYPE_CHECKING:  # FlexAttention is imported where it is used, which spares `sample` and `eval` the compiler's imports
+    from torch.nn.attention.flex_attention import BlockMask
 
 # In training on a CPU, two batched products beat `scaled_dot_product_attention` up to about this context.
 PLAIN_CONTEXT = 256
@@ -15,7 +18,7 @@ BAND_FROM, BAND = 8192, 2048  # in longer rows than the first, a dense mask is m
 BLOCK = 128  # FlexAttention skips or keeps squares of this many queries and keys
 
 # None is plainly causal. A function is given q, k, v and the scale, and attends by itself.
-Mask = Tensor | BlockMask | Callable[[Tensor, Tensor, Tensor, float], Tensor] | None
+type Mask = Tensor | BlockMask | Callable[[Tensor, Tensor, Tensor, float], Tensor] | None
 
 
 @dataclass
@@ -81,6 +84,8 @@ def block_mask(documents: Tensor, window: Tensor) -> Mask:
 
     `create_block_mask` would test every pair of tokens: gigabytes at each step, in rows of 16,384.
     """
+    from torch.nn.attention.flex_attention import BlockMask
+
     if documents.size(1) % BLOCK:
         return dense_mask(documents, window)
     first, last = documents[:, None, ::BLOCK], documents[:, None, BLOCK - 1 :: BLOCK]  # [rows, 1, blocks]
@@ -113,10 +118,12 @@ def attend(
         rows, heads, time, size = q.shape
         q, k, v = (F.pad(t, (0, 0, 0, -time % span)).reshape(rows, -1, span, size) for t in (q, k, v))
         return attend(q, k, v, None, scale, 0, backend).reshape(rows, heads, -1, size)[:, :, :time]
-    if isinstance(mask, BlockMask):
-        return flex_attention(q, k, v, block_mask=mask, scale=scale)
     if mask is not None and not isinstance(mask, Tensor):
-        return mask(q, k, v, scale)
+        if callable(mask):
+            return mask(q, k, v, scale)
+        from torch.nn.attention.flex_attention import flex_attention
+
+        return flex_attention(q, k, v, block_mask=mask, scale=scale)
     if mask is None and backend is not None:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)

@@ -51,8 +51,14 @@ class SpeedrunForCausalLM(PreTrainedModel, GenerationMixin):
         network = getattr(importlib.import_module(f"{config.package}.{module}"), name)
         default = importlib.import_module(f"{config.package}.config").ModelConfig()
         settings = filled(default, config.speedrun["model"])
-        with torch.device("cpu"):  # and not meta, where a module cannot compute what it needs
-            self.gpt = network(settings, config.vocab_size, config.max_position_embeddings)
+        asked = torch.get_default_dtype()  # `dtype=bfloat16` is for the activations alone, as in training
+        dtype = asked if asked == torch.bfloat16 else torch.float32
+        torch.set_default_dtype(torch.float32)
+        try:
+            with torch.device("cpu"):  # and not meta, where a module cannot compute what it needs
+                self.gpt = network(settings, config.vocab_size, config.max_position_embeddings, dtype)
+        finally:
+            torch.set_default_dtype(asked)
         self.gpt.end_of_text = config.eos_token_id
         for part in self.gpt.modules():  # `from_pretrained` leaves a buffer empty unless it is among the weights
             part._non_persistent_buffers_set.clear()
@@ -73,7 +79,7 @@ class SpeedrunForCausalLM(PreTrainedModel, GenerationMixin):
         (rows, time), context = input_ids.shape, self.gpt.context
         if time > context:
             raise ValueError(f"the input has {time} tokens, and the model's context is {context}")
-        self.gpt.dtype, window = self.dtype, self.config.speedrun["train"]["windows"][-1]
+        window = self.config.speedrun["train"]["windows"][-1]
         if attention_mask is None or attention_mask.all():
             logits = self.gpt.logits(input_ids, window, last=logits_to_keep)
         else:  # the network has no such mask, so each row's padding moves to its end, where no token sees it

@@ -12,6 +12,7 @@ __lazy_modules__ = [
     "gpt_speedrun.harness.device",
     "gpt_speedrun.harness.progress",
     "gpt_speedrun.model.evaluate",
+    "gpt_speedrun.model.kernels.cross_entropy",
 ]
 
 import json
@@ -32,6 +33,7 @@ from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.harness.progress import warn
 from gpt_speedrun.harness.run_folder import SUMMARY, read_summary
 from gpt_speedrun.model.evaluate import ending_losses, frequency_bands, total_losses
+from gpt_speedrun.model.kernels.cross_entropy import sum_exp_alone
 from gpt_speedrun.scripts.export import MODELS
 
 
@@ -101,5 +103,7 @@ def run(args: Namespace) -> None:
         raise UsageError("--by-frequency divides the loss on text, and --hellaswag has none; give one of them")
 
     tune_process()
-    figures = (score_text if args.hellaswag is None else score_hellaswag)(load(args.run), args)
+    trained = load(args.run)
+    trained.model.kernels = replace(trained.model.kernels, sum_exp=sum_exp_alone)
+    figures = (score_text if args.hellaswag is None else score_hellaswag)(trained, args)
     print(json.dumps(figures) if args.json else "\n".join(f"{name:<16}{round(x, 4)}" for name, x in figures.items()))

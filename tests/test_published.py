@@ -9,6 +9,7 @@ import torch
 import transformers
 from forking import Run
 from running import ROOT, TINY, curve, run, summary, train
+from test_train_fineweb import SMALL as FINEWEB
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from gpt_speedrun import scripts
@@ -64,9 +65,9 @@ def assert_close(got, wanted):
 @pytest.fixture(scope="module")
 def trunk(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "trunk"
-    extras = ["model.document_mask=true", "model.recall=2", "model.unigram_bias=true", "model.pointer=8"]
-    extras += ["model.ngram_sharded=true", "model.ngram_signs=4"]
-    Run(folder, *TINY, *extras, "train.windows=[4,8]", "train.save_every=6").ends_with(0)
+    extras = ["model.document_mask=true", "model.unigram_bias=true", "model.ngram_sharded=true"]
+    train(folder, *TINY, *extras, "train.windows=[4,8]", "train.save_every=6", "train.warm_up=false")
+    torch.set_flush_denormal(False)
     return folder
 
 
@@ -132,19 +133,22 @@ model, ids = AutoModelForCausalLM.from_pretrained("again", trust_remote_code=Tru
 mask = torch.arange(16) >= torch.tensor([[0], [5], [2]])
 output, padded = model(ids, labels=ids), model(ids, attention_mask=mask.long())
 text = model.generate(ids[:, 2:8], attention_mask=mask[:, 2:8].long(), max_new_tokens=12, min_new_tokens=12)
-torch.save([output.logits, output.loss, padded.logits, text], "results.pt")
+rough = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True, dtype="bfloat16")(ids).logits
+torch.save([output.logits, output.loss, padded.logits, text, rough], "results.pt")
 """
 
 
-def test_any_other_model_runs_there_on_its_own_files(trunk, tmp_path):
+def test_any_other_model_runs_there_on_its_own_files(tmp_path):
+    train(trunk := tmp_path / "run", *FINEWEB, "model.ngram_bf16=true", "train.val_seq_len=16", "train.val_every=0")
     assert exported(trunk, tmp_path / "out") == "speedrun"
     assert (tmp_path / "out" / "model" / "layers.py").read_bytes() == (ROOT / "model" / "layers.py").read_bytes()
-    assert str(trunk.parent) not in (tmp_path / "out" / "config.json").read_text()
+    assert str(tmp_path) not in (tmp_path / "out" / "config.json").read_text()
     torch.save(IDS, tmp_path / "ids.pt")
     run(sys.executable, "-c", ELSEWHERE, cwd=tmp_path, env={"PYTHONPATH": "", "HF_MODULES_CACHE": str(tmp_path / "m")})
 
-    (logits, loss, padded, text), model = torch.load(tmp_path / "results.pt"), load(trunk).model
+    (logits, loss, padded, text, rough), model = torch.load(tmp_path / "results.pt"), load(trunk).model
     assert_close(logits, model.logits(IDS, 8))
+    assert 0 < (rough - logits).abs().max() < 0.2
     assert_close(loss, model.score(IDS[:, :-1], IDS[:, 1:], 8) / 45)
     assert_close(padded[1:2, 5:], model.logits(IDS[1:2, 5:], 8))
     assert torch.equal(text[1, 6:], model.logits(text[1:2, 3:-1], 8)[0, 2:].argmax(-1))

@@ -50,3 +50,13 @@ def sum_exp(z: Tensor, offsets: Tensor, skip: Tensor, cap: Cap) -> tuple[Tensor,
     else:
         terms.scatter_reduce_(-1, skip.clamp_min(0).long(), (skip < 0).to(terms.dtype), "prod")
     return shift, terms.sum(-1), (terms if derivative is None else terms * derivative).to(z.dtype)
+
+
+def sum_exp_alone(z: Tensor, offsets: Tensor, skip: Tensor, cap: Cap) -> tuple[Tensor, Tensor, Tensor]:
+    """For scoring fp32 logits [rows, columns] uncompiled, in half the passes. It writes over z, with no derivatives."""
+    rows, shifts, totals = max(1, CACHED // len(offsets)) if z.is_cpu else len(z), [], []
+    for y, at in zip(z.split(rows), skip.clamp_min(0).long()[:, None].split(rows), strict=True):
+        y = (softcap(y, cap)[0] if cap else y).add_(offsets).scatter_(1, at, -torch.inf)
+        shifts.append(y.amax(1, keepdim=True))
+        totals.append(torch.add(shifts[-1] * -math.log2(math.e), y, alpha=math.log2(math.e), out=y).exp2_().sum(1))
+    return torch.cat(shifts)[:, 0], torch.cat(totals), z

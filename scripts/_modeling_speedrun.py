@@ -26,8 +26,8 @@ def import_package(config: PreTrainedConfig) -> Path:
     """Import model/ from where the config came from, under the name that the config gives it. Returns its folder."""
     if config.package not in sys.modules:
         home = str(config.name_or_path)
-        if not Path(home).is_dir():
-            home = snapshot_download(home, revision=config._commit_hash, allow_patterns="model/*")
+        if not Path(home).is_dir():  # from the Hub, `transformers` keeps this file in a folder named for its commit
+            home = snapshot_download(home, revision=Path(__file__).parent.name, allow_patterns="model/*")
         spec: Any = importlib.util.spec_from_file_location(config.package, Path(home, "model/__init__.py").absolute())
         spec.loader.exec_module(package := importlib.util.module_from_spec(spec))
         sys.modules[config.package] = package

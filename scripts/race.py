@@ -78,7 +78,8 @@ def command_lines(words: Words, size: Mapping[str, str]) -> list[tuple[str, list
     for name in names:
         for values in grid(words.choices):
             label = " ".join(filter(None, [name if names[1:] or not values else "", short_name(values)]))
-            result.append((label, [name, *words.fixed, *overrides(values), *overrides(size)]))
+            config = [name] if words.configs else []  # the default depends on train.init_from
+            result.append((label, [*config, *words.fixed, *overrides(values), *overrides(size)]))
     return result
 
 

@@ -21,7 +21,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, get_args
 
-from gpt_speedrun.configs.schema import DEFAULT_RECIPE, MISTAKES, Config, load
+from gpt_speedrun.configs.schema import MISTAKES, Config, load
 from gpt_speedrun.data.config import DataError
 from gpt_speedrun.harness.analysis import sweep
 from gpt_speedrun.harness.analysis.alternatives import Words, grid, overrides, read_words, short_name
@@ -53,7 +53,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 def loader(words: Words, ranks: int) -> Configure:
     """Loads each config once. That is slow, and it may fit the run's length to the text."""
-    loaded = cache(lambda *changes: load([*(words.configs or [DEFAULT_RECIPE]), *words.fixed, *changes], ranks=ranks))
+    loaded = cache(lambda *changes: load([*words.configs, *words.fixed, *changes], ranks=ranks))
     return lambda values: loaded(*overrides(values))
 
 

@@ -16,8 +16,10 @@ from gpt_speedrun import scripts
 from gpt_speedrun.configs import schema
 from gpt_speedrun.configs.schema import MISTAKES
 from gpt_speedrun.data import open_corpus
+from gpt_speedrun.harness.analysis.alternatives import read_words
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.model import layers
+from gpt_speedrun.scripts import race, sweep
 from gpt_speedrun.scripts.export import load
 
 SMALL = ["data.vocab_size=257", "data.val_tokens=64", "model.width=32", "model.head_dim=8", "train.steps=8"]
@@ -206,6 +208,12 @@ def test_a_branch_goes_on_from_the_trunks_weights_settings_and_place_in_the_text
     assert (later[:8] == rows[6 * 12 :]).all()
     assert schema.load([str(tmp_path / "run" / "config.yaml")]).data == after.data
     assert schema.load([f"train.init_from={tmp_path / 'run'}"]).data.skip_tokens == (6 + 3) * 192
+
+
+def test_a_race_and_a_sweep_start_from_the_same_defaults(trunk, text):
+    line = [f"train.init_from={trunk}", f"data.source={text}"]
+    words = read_words(line)
+    assert schema.load(race.command_lines(words, {})[0][1]) == sweep.loader(words, 1)({}) == schema.load(line)
 
 
 def test_a_config_keeps_its_optimizers_and_loses_its_architecture(trunk, tmp_path, text):

@@ -100,6 +100,8 @@ class SoapMuonConfig(MuonConfig):
     factor_beta: float | None = None
     # The least that the root of the second moment is taken to be.
     eps: float = 1e-14
+    # After orthogonalizing, shorten the step in steep directions by this power of their second moment; 0 is off.
+    restraint: float = 0.0
     # Steps between refreshes of the eigenbases.
     refresh_every: int = 1
     # The same for the longer side of a matrix that is not square; null means refresh_every.

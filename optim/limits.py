@@ -45,6 +45,7 @@ LIMITS = {
     "refresh_long_every": _count(10),
     "refresh": _one_of("power", "cholesky", "eigh"),
     "prescale": _one_of("frobenius", "gram"),
+    "restraint": _size(0.2),
     "row_floor": _size(0.38),
     "scale": _size(0.3),
     "horizon": Limit(lambda value: 0 < value < math.inf, "finite and above 0, such as 1.1"),

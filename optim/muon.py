@@ -78,16 +78,19 @@ class Muon(StackedOptimizer):
         self.accelerate(self._move)(group, stack, stack.grads, lr, beta)
 
     def _move(self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, beta: Tensor) -> None:
-        self.move_along(group, stack, self.direction(group, stack, stack.join(grads), beta), lr)
+        direction = self.direction(group, stack, stack.join(grads), beta)
+        self.move_along(group, stack, self.polar(group, stack, direction), lr)
 
     def direction(self, group: Group, stack: Stack, grad: Tensor, beta: Tensor) -> Tensor:
         """Updates the momentum, and returns what is to be orthogonalized. Read only."""
         momentum = stack.state["momentum"].lerp_(grad, 1 - beta)
         return grad.lerp(momentum, beta) if group["nesterov"] else momentum
 
-    def move_along(self, group: Group, stack: Stack, direction: Tensor, lr: Tensor) -> None:
+    def polar(self, group: Group, stack: Stack, direction: Tensor) -> Tensor:
         dtype = group["dtype"] or (torch.bfloat16 if direction.is_cuda else stack.dtype)
-        update = orthogonalize(direction, group["coefficients"], group["iterations"], dtype, group["prescale"])
+        return orthogonalize(direction, group["coefficients"], group["iterations"], dtype, group["prescale"])
+
+    def move_along(self, group: Group, stack: Stack, update: Tensor, lr: Tensor) -> None:
         update = update.to(stack.dtype)
         if group["normuon"]:
             _even_out(update, stack.state["variance"], group["normuon_beta"])

@@ -11,12 +11,13 @@ from .factors import FactoredOptimizer, by_side, interval, product_dtype, sandwi
 from .limits import check_limits
 from .muon import Muon
 from .newton_schulz import gram_norm
-from .relative import inner
+from .relative import inner, norm
 from .stacked import Stack
 
 TINY = 1e-20
 EARLY_GATE = 0.45, 0.85  # the least and the most, until `gate_fade`
 LEAST_AGREEMENT = 0.2  # the cosine at which the gate closes
+RESTRAINT_FLOOR = 0.01  # so that directions that no gradient has had do not take the whole step
 
 
 class SOAPMuon(Muon, FactoredOptimizer):
@@ -27,6 +28,9 @@ class SOAPMuon(Muon, FactoredOptimizer):
 
     Q_L and Q_R are SOAP's. The first step has none yet, and is plain Muon. With `gate`, S is `gated`, within bounds
     that follow each group's "progress" through the run. With `exact`, only Newton-Schulz runs in `dtype`.
+
+    Orthogonalizing S gives every direction the same step, however steep. With `restraint`, the step is then `restrained`
+    in the steep ones, which is not part of that entry.
     """
 
     transposable = False
@@ -40,6 +44,7 @@ class SOAPMuon(Muon, FactoredOptimizer):
         beta2: float = 0.9,
         factor_beta: float | None = None,
         eps: float = 1e-14,
+        restraint: float = 0.0,
         refresh_every: int = 1,
         refresh_long_every: int | None = None,
         refresh: str = "power",
@@ -57,6 +62,7 @@ class SOAPMuon(Muon, FactoredOptimizer):
             "beta2": beta2,
             "factor_beta": factor_beta,
             "eps": eps,
+            "restraint": restraint,
             "refresh_every": refresh_every,
             "refresh_long_every": refresh_long_every,
             "refresh": refresh,
@@ -100,14 +106,30 @@ class SOAPMuon(Muon, FactoredOptimizer):
         self, group: Group, stack: Stack, grads: list[Tensor], lr: Tensor, beta: Tensor, least: Tensor, most: Tensor
     ) -> None:
         grad, dtype = self.accumulate(group, stack, grads), product_dtype(group, stack)
-        plain = self.direction(group, stack, grad, beta)
         bases = {side: basis.to(dtype) for side, basis in by_side(stack.state, "basis").items()}
-        rotated = sandwich(plain.to(dtype), bases, transpose=True).to(stack.dtype)
-        variance = stack.state["rotated_variance"].lerp_(rotated.square(), 1 - group["beta2"])
+
+        def rotated(x: Tensor) -> Tensor:
+            return sandwich(x.to(dtype), bases, transpose=True).to(stack.dtype)
+
+        # The gate and the polar factor do not depend on the basis, so both are found before rotating back.
+        plain = rotated(self.direction(group, stack, grad, beta))
+        variance = stack.state["rotated_variance"].lerp_(plain.square(), 1 - group["beta2"])
         # Below TINY, a square underflows: the root would be 0 under a numerator that is not.
-        whitened = sandwich((rotated / variance.sqrt().clamp_min_(max(group["eps"], TINY))).to(dtype), bases)
-        whitened = whitened.to(stack.dtype)
-        self.move_along(group, stack, gated(plain, whitened, grad, least, most) if group["gate"] else whitened, lr)
+        whitened = plain / variance.sqrt().clamp_min_(max(group["eps"], TINY))
+        if group["gate"]:
+            whitened = gated(plain, whitened, rotated(grad), least, most)
+        update = self.polar(group, stack, whitened)
+        if group["restraint"]:
+            update = restrained(update.to(stack.dtype), variance, group["restraint"])
+        self.move_along(group, stack, sandwich(update.to(dtype), bases), lr)
+
+
+def restrained(update: Tensor, variance: Tensor, power: float) -> Tensor:
+    """Uᵢⱼ (rᵢcⱼ)^−power, at U's norm. r and c are V's row and column means over its mean, plus `RESTRAINT_FLOOR`."""
+    mean = variance.mean((1, 2), keepdim=True).clamp_min(torch.finfo(variance.dtype).tiny)
+    rows, columns = ((variance.mean(dim, keepdim=True) / mean + RESTRAINT_FLOOR).pow(-power) for dim in (2, 1))
+    scaled = update * rows * columns
+    return scaled * (norm(update) / norm(scaled))
 
 
 def gate_bounds(group: Group) -> tuple[float, float]:

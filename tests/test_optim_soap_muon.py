@@ -74,6 +74,8 @@ def gate_formula(x, s, g, least, most):
         ({"gate": True, "refresh_every": 2, "factor_beta": 0.7}, SQUARES),
         ({"refresh": "cholesky", "eps": 0.05}, SQUARES),
         ({"max_side": 8}, [(12, 8), (8, 12)]),
+        ({"restraint": 0.3}, SQUARES),
+        ({"restraint": 0.3, "max_side": 8}, [(12, 8), (8, 12)]),
     ],
     ids=str,
 )
@@ -93,6 +95,10 @@ def test_soap_muon(options, shapes):
             u = s / nu(s)
             for _ in range(4):  # too few to converge, so that the start matters
                 u = 2 * u - 1.5 * u @ u.T @ u + 0.5 * u @ u.T @ u @ u.T @ u
+            if t and "restraint" in options:
+                left, right = (np.diag((variance.mean(axis) / variance.mean() + 0.01) ** -0.3) for axis in (1, 0))
+                held = bases[0] @ left @ bases[0].T @ u @ bases[1] @ right @ bases[1].T
+                u = held * norm(u) / norm(held)
             w = w - 0.02 * max(1, len(w) / len(w.T)) ** 0.5 * u
             for side in sides:
                 beta = options.get("factor_beta", 0.9)

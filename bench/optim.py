@@ -21,7 +21,6 @@ import torch
 from gpt_speedrun.harness.device import describe, tune_process
 from gpt_speedrun.harness.errors import UsageError
 from gpt_speedrun.optim import SOAP, Muon, RowAdam, Shampoo, SoftmaxMuon
-from gpt_speedrun.optim.config import OptimConfig
 
 PERIOD = 10  # steps between SOAP's refreshes
 TABLE_ROWS, TOKENS = 2**19, 4096
@@ -72,13 +71,11 @@ def _entries(args: Namespace, device: torch.device) -> dict[str, Callable[[], Ca
     d, bf16 = args.width, torch.bfloat16
     hidden = partial(_dense, [(d, d), (d, d), (d, d), (d, d), (4 * d, d), (d, 4 * d)] * args.layers, device)
     head, table = partial(_dense, [(args.vocab_size, d)], device), partial(_sparse, (TABLE_ROWS, d), device)
-    config = OptimConfig()
-    config.hidden.use = "soap"
     paper: dict[str, Any] = {"lr": 3e-3, "betas": (0.95, 0.95), "eps": 1e-8, "weight_decay": 0.01}
     entries = {
         "Muon, bf16": partial(hidden, partial(Muon, weight_decay=0.1, dtype=bf16)),
         "torch.optim.Muon, bf16": partial(hidden, partial(torch.optim.Muon, lr=0.02, weight_decay=0.1)),
-        "SOAP one-sided, bf16": partial(hidden, partial(SOAP, **config.arguments("hidden"), dtype=bf16)),
+        "SOAP one-sided, bf16": partial(hidden, partial(SOAP, **paper, one_sided=True, dtype=bf16)),
         "SOAP exact, bf16": partial(hidden, partial(SOAP, **paper, dtype=bf16)),
         "SOAP exact, fp32": partial(hidden, partial(SOAP, **paper)),
     }

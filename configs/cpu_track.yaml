@@ -24,7 +24,7 @@ train:
 optim:
   hidden:
     muon: {lr: 0.05, momentum: 0.85, iterations: 3}
-    soap: {lr: 0.008, beta1: 0.72, beta2: 0.9, one_sided: false}
+    soap: {lr: 0.008, beta1: 0.72, beta2: 0.9, refresh: power, orthogonalize: false}
     shampoo: {lr: 0.008, beta1: 0.72, beta2: 0.9}
     adamw: {lr: 0.008, beta1: 0.8}
   head:

@@ -11,7 +11,7 @@ optim:
     use: adamw
     adamw: {lr: 1.0e-4, beta1: 0.9, beta2: 0.95, eps: 1.0e-8}
     muon: {lr: 1.0e-3}
-    soap: {lr: 1.0e-4}
+    soap: {lr: 1.0e-3}
     soap_muon: {lr: 1.0e-3}
     shampoo: {lr: 1.0e-4}
   head:

@@ -126,7 +126,7 @@ class SoapMuonConfig(MuonConfig):
 
 @dataclass
 class SoapConfig:
-    # Peak learning rate, on Adam's scale; with orthogonalize, on Muon's (try 0.02).
+    # Peak learning rate, on Adam's scale; with orthogonalize, on Muon's.
     lr: float = 0.01
     # Decay of the first moment.
     beta1: float = 0.9
@@ -239,7 +239,9 @@ class HiddenConfig(RoleConfig):
     # Settings for use=muon.
     muon: MuonConfig = field(default_factory=MuonConfig)
     # Settings for use=soap.
-    soap: SoapConfig = field(default_factory=SoapConfig)
+    soap: SoapConfig = field(
+        default_factory=lambda: SoapConfig(lr=0.03, beta2=0.9, refresh="cholesky", one_sided=False, orthogonalize=True)
+    )
     # Settings for use=soap_muon.
     soap_muon: SoapMuonConfig = field(default_factory=SoapMuonConfig)
     # Settings for use=shampoo.

@@ -18,5 +18,6 @@ train:
   val_every: 0
   log_every: 20
 optim:
+  hidden.soap: {beta2: 0.95, refresh: power, orthogonalize: false}  # the paper's
   head.use: adamw
   schedule: {warmup: 0.1, cooldown: 0.7, floor: 0.05}

@@ -3,4 +3,4 @@ extends: hidden.yaml
 optim:
   hidden:
     use: soap
-    soap: {lr: 0.016, beta1: 0.72, beta2: 0.9, weight_decay: 0.05, one_sided: false}
+    soap: {lr: 0.016, beta1: 0.72, beta2: 0.9, weight_decay: 0.05}

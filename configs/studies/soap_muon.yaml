@@ -4,5 +4,5 @@ train.steps: 440
 optim:
   hidden:
     use: soap
-    soap: {lr: 0.048, beta1: 0.72, weight_decay: 0.02, one_sided: false, orthogonalize: true}
+    soap: {lr: 0.048, beta1: 0.72, weight_decay: 0.02, orthogonalize: true}
   schedule.warmup: 0.01

@@ -5,6 +5,7 @@ model: {layers: 4, width: 128, head_dim: 64, score_padding: false}
 train: {steps: 400, seq_len: 64, batch_tokens: 16384, micro_tokens: 4096, val_every: 0, log_every: 20, target_loss: null}
 optim:
   hidden.muon: {lr: 0.05, momentum: 0.88, coefficients: polar_express, iterations: 5, normuon: true}
+  hidden.soap: {lr: 0.04, refresh_ramp: true}
   head.adamw: {lr: 0.008, beta1: 0.7, beta2: 0.99, eps: 1.0e-12, weight_decay: 0}
   embedding.adamw: {lr: 0.5, beta2: 0.98, eps: 1.0e-12, weight_decay: 0}
   vector.adamw: {lr: 0.015, beta2: 0.98, eps: 1.0e-12, weight_decay: 0}

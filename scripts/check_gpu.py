@@ -21,7 +21,7 @@ start     seconds to the first step after an edit, and with nothing compiled
 whole     the start and the speed of baselines/track3 compiled whole, not by blocks
 tests     the kernels against float64, and whole steps
 kernels   each kernel beside its compiled twin
-optim     the optimizers' steps, and what SOAP adds to baselines/track3
+optim     the optimizers' steps, and what track3_soap adds to baselines/track3
 """
 
 import math

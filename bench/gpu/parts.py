@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -18,12 +19,12 @@ from gpt_speedrun.scripts._checkout import ROOT
 
 from .caches import discarding_autotuning, empty_compiler_caches, throwaway_trials
 from .processes import PATIENCE, Job, run_together
-from .trainer import ENTRY, FINEWEB, PEER, Trainer
+from .trainer import ENTRY, FINEWEB, PEER, SOAP, Trainer
 
 PUBLISHED_TOKENS_PER_SECOND = 423_000  # of the peer's own script, for each of eight H100s
 # Multiples of each recipe's learning rates. The peer's were tuned for a batch eight times as large.
 SCALES = {PEER: (0.25, 0.5, 1.0), ENTRY: (0.5, 1.0, 2.0)}
-FP8, GRAPHS, SOAP = "model.fp8=true", "train.graphs=true", "optim.hidden.use=soap"
+FP8, GRAPHS = "model.fp8=true", "train.graphs=true"
 SHORT_PATIENCE = 120  # for what may well hang, and has little left to compile
 # `fineweb` with sparse tables, small enough for a socket, in passes that have one shape on one rank and on two.
 EXCHANGE = (
@@ -117,8 +118,9 @@ class Parts:
         self._python("kernels", "gpt_speedrun.scripts", "bench", "kernels", *([] if self.gpus else ["--help"]))
 
     def optim(self) -> None:
-        muon, soap = self._time("track3", PEER), self._time("track3 SOAP", PEER, SOAP)
-        self.report("SOAP", extra_step_time=soap["step_ms"] / muon["step_ms"] - 1)
+        steady = "optim.hidden.soap_muon.refresh_ramp=false", "train.log_every=8"  # a row for each period
+        muon, soap = self._time("track3", PEER), self._time("track3 SOAP", SOAP, *steady)
+        self.report("SOAP", extra_step_time=_steady_step_ms(Path(soap["run"])) / muon["step_ms"] - 1)
         config = self.trainer.short(PEER)
         size = f"--width {config.model.width} --layers {config.model.layers} --vocab-size {config.data.vocab_size}"
         only = ["--only", "bf16", "AdamW"] if self.gpus else ["--only", "AdamW"]
@@ -199,6 +201,13 @@ def _refuse_diverged(runs: Sequence[Run]) -> None:
 def _losses(run: Run) -> list[float]:
     rows = map(json.loads, whole_lines(run.path / METRICS))
     return [row[key] for row in rows for key in ("train_loss", "val_loss") if key in row]
+
+
+def _steady_step_ms(folder: Path) -> float:
+    """Without the steps before the first training row, in which SOAP finds its first bases."""
+    *earlier, last = map(json.loads, whole_lines(folder / METRICS))
+    first = earlier[:2][-1]
+    return 1000 * (last["train_seconds"] - first["train_seconds"]) / (last["step"] - first["step"])
 
 
 def _seconds(runs: Sequence[Run]) -> float:

@@ -23,8 +23,8 @@ from gpt_speedrun.scripts._racing import Launcher
 
 from .processes import PATIENCE, Job, rank_environments, run_together
 
-PEER, ENTRY, FINEWEB = "baselines/track3", "gpu_track", "fineweb_simple"
-SHORT_STEPS = {PEER: 20, FINEWEB: 30, ENTRY: 200}
+PEER, SOAP, ENTRY, FINEWEB = "baselines/track3", "track3_soap", "gpu_track", "fineweb_simple"
+SHORT_STEPS = {PEER: 20, SOAP: 24, FINEWEB: 30, ENTRY: 200}
 # The pass that an 80 GB card takes by itself. It is fixed so that a model of fewer layers has the same shapes.
 COMMON = ("train.micro_tokens=65536", "train.val_every=0", "train.target_loss=null", "wandb.mode=disabled")
 FIRST_STEP = "step:0/"  # the trainer prints this just before the clock starts

@@ -12,7 +12,7 @@ model:
   pointer_window: 256
   record: {long_extra: 16, long_val_window: 320, yarn: [16, 48, 80, 96], narrow_scale: 0.184}
 train:
-  steps: 115
+  steps: 124
   seq_len: 256
   val_seq_len: 256
   batch_tokens: 2048

@@ -18,6 +18,6 @@ train:
   val_every: 0
   log_every: 20
 optim:
-  hidden.soap: {beta2: 0.95, refresh: power, orthogonalize: false}  # the paper's
+  hidden.soap: {lr: 0.01, beta2: 0.95, refresh: power, orthogonalize: false}  # the paper's
   head.use: adamw
   schedule: {warmup: 0.1, cooldown: 0.7, floor: 0.05}

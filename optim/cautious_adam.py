@@ -40,7 +40,7 @@ class CautiousAdam(Optimizer):
         return {"step": 0} | {kind: zeros(param, *param.shape) for kind in kinds}
 
     def update(self, group: Group, params: list[Tensor]) -> None:
-        (beta1, beta2), lr = group["betas"], group["lr"]
+        (beta1, beta2), lr = group["betas"], float(group["lr"])
         alike: dict[int, list[Tensor]] = {}
         for param in params:
             state = self.state_of(param, group)

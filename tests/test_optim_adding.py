@@ -129,7 +129,7 @@ def test_a_role_may_have_its_own_schedule():
     ("setting", "words"),
     [
         ('optim.groups=[{match: "block.0.*"}]', "matches no parameter; the nearest name is blocks.0.w"),
-        ("optim.groups=[{match: gain, lr: 1}]", "a list of {match: ..., lr_scale"),
+        ("optim.groups=[{match: gain, lr: 1}]", "a list of {match: ..., only: ..., lr_scale"),
         ("optim.groups=[{lr_scale: 1}]", "the first key is needed"),
         ("optim.groups=[{match: gain, lr_scale: -1}]", "optim.groups.0.lr_scale is -1"),
         ("optim.groups=[{match: gain, role: hidden}]", "the role hidden is for matrices"),

@@ -138,7 +138,7 @@ def rank_main(rank, folder):
         results[len(members), "bytes"] = sum(v.nbytes for s in states for v in s.values() if torch.is_tensor(v))
 
         job = Job("soap", group)
-        with mock.patch("torch.geqrf", side_effect=torch.linalg.LinAlgError):
+        with mock.patch("gpt_speedrun.optim.factors.cholesky_qr", side_effect=lambda x: x * torch.nan):
             job.run(range(4))
         results[len(members), "notices"] = job.router.notices(), job.router.notices()
     torch.save(results, Path(folder, f"{rank}.pt"))

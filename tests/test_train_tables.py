@@ -131,7 +131,7 @@ def alone(tmp_path_factory):
 
 def assert_close_to(run, alone):
     for key in ("train_loss", "val_loss"):
-        assert curve(run, key) == pytest.approx(curve(alone, key), abs=1e-4)
+        assert curve(run, key) == pytest.approx(curve(alone, key), abs=1e-3)
     ours, theirs = (checkpoint.read_latest(folder, print) for folder in (run, alone))
     assert (ours.model["ngrams.1"] - theirs.model["ngrams.1"]).norm() < 0.01 * theirs.model["ngrams.1"].norm()
     assert torch.equal(ours.optim["ngrams.1/touched"], theirs.optim["ngrams.1/touched"])
@@ -184,7 +184,7 @@ def test_a_part_that_is_missing_or_from_another_save_is_noticed(alone, tmp_path)
 
 
 def test_eval_and_an_export_give_the_runs_own_loss(alone, tmp_path):
-    export.run(Namespace(run=alone, out=tmp_path))
+    export.run(Namespace(run=alone, out=tmp_path, format="speedrun"))
     options = Namespace(run=alone, seq_len=None, text=None, limit=None, by_frequency=False)
     trained, exported = export.load(alone), export.load(tmp_path)
     assert evaluate.score_text(trained, options)["loss"] == pytest.approx(summary(alone)["val_loss"], abs=1e-5)

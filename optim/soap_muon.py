@@ -29,8 +29,8 @@ class SOAPMuon(Muon, FactoredOptimizer):
     Q_L and Q_R are SOAP's. The first step has none yet, and is plain Muon. With `gate`, S is `gated`, within bounds
     that follow each group's "progress" through the run. With `exact`, only Newton-Schulz runs in `dtype`.
 
-    Orthogonalizing S gives every direction the same step, however steep. With `restraint`, the step is then `restrained`
-    in the steep ones, which is not part of that entry.
+    Orthogonalizing S gives every direction the same step, however steep. With `restraint`, the step is then
+    `restrained` in the steep ones, which is not part of that entry.
     """
 
     transposable = False

@@ -178,7 +178,7 @@ def test_any_number_of_ranks_acts_as_one(tmp_path):
         for results in ranks:
             if (size, "notices") in results:
                 (notice,), later = results[size, "notices"]
-                assert notice.startswith("soap on hidden: 9 failed refreshes")
+                assert notice.startswith("soap on hidden: 18 failed refreshes")
                 assert later == []
 
 

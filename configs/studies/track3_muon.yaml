@@ -2,7 +2,7 @@
 extends: baselines/track3
 data: {source: stdlib, vocab_size: 2048, val_tokens: 131072, shuffle: true}
 model: {layers: 4, width: 128, head_dim: 64, score_padding: false}
-train: {steps: 400, seq_len: 64, batch_tokens: 16384, micro_tokens: 4096, val_every: 0, log_every: 20, target_loss: null}
+train: {steps: 400, seq_len: 64, batch_tokens: 16384, micro_tokens: 4096, val_every: 0, log_every: 20, target_loss: 3.56}
 optim:
   hidden.muon: {lr: 0.05, momentum: 0.88, coefficients: polar_express, iterations: 5, normuon: true}
   hidden.soap: {lr: 0.04, refresh_ramp: true}

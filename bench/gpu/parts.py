@@ -1,6 +1,5 @@
 """What each part of `check-gpu` runs, and the figures that it reports."""
 
-import json
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from gpt_speedrun.harness.analysis.runner import Entry
 from gpt_speedrun.harness.analysis.runs import Run
 from gpt_speedrun.harness.analysis.stats import p_under_target
 from gpt_speedrun.harness.errors import UsageError
-from gpt_speedrun.harness.run_folder import METRICS, read_summary, whole_lines
+from gpt_speedrun.harness.run_folder import read_metrics, read_summary
 from gpt_speedrun.scripts._checkout import ROOT
 
 from .caches import discarding_autotuning, empty_compiler_caches, throwaway_trials
@@ -199,13 +198,12 @@ def _refuse_diverged(runs: Sequence[Run]) -> None:
 
 
 def _losses(run: Run) -> list[float]:
-    rows = map(json.loads, whole_lines(run.path / METRICS))
-    return [row[key] for row in rows for key in ("train_loss", "val_loss") if key in row]
+    return [row[key] for row in read_metrics(run.path) for key in ("train_loss", "val_loss") if key in row]
 
 
 def _steady_step_ms(folder: Path) -> float:
     """Without the steps before the first training row, in which SOAP finds its first bases."""
-    *earlier, last = map(json.loads, whole_lines(folder / METRICS))
+    *earlier, last = read_metrics(folder)
     first = earlier[:2][-1]
     return 1000 * (last["train_seconds"] - first["train_seconds"]) / (last["step"] - first["step"])
 

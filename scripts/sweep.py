@@ -115,6 +115,8 @@ def run(args: Namespace) -> None:
         suffix, basis = runner.claim("sweep", f"by {args.by}", f"from {first.digest()}")
         path, figures = runner.folder / f"best{suffix}.yaml", runner.folder / f"sweep{suffix}.json"
         typed, warnings = " ".join(overrides(best.values)), sweep.edges(best.values, words.choices, words.ranges)
+        if args.by == "seconds" and best.seconds is None:
+            warnings.insert(0, "No trial reached the target, so they are ranked by their final loss.")
         rows = [trial._asdict() | {"loss": trial.loss if math.isfinite(trial.loss) else None} for trial in trials]
         result: dict[str, Any] = {"best": best.values, "config": str(path), "warnings": warnings}
         result |= {"trials": rows, "retest": None, "rests_on": basis}

@@ -219,3 +219,26 @@ def test_compare_does_not_import_torch(tmp_path):
         sys.executable, "-X", "importtime", "-m", "gpt_speedrun.scripts", "compare", write_group(tmp_path)
     )
     assert "reaches 3.05" in done.stdout and " scipy.special\n" in done.stderr and " torch\n" not in done.stderr
+
+
+def test_an_optimizers_settings_differ_only_among_the_groups_that_use_it(tmp_path, ask):
+    for name, use, muon, soap in ("a", "muon", 1, 1), ("b", "muon", 2, 2), ("c", "soap", 3, 3):
+        settings = {"optim.hidden.use": use, "optim.hidden.muon.lr": muon, "optim.hidden.soap.lr": soap}
+        write_group(tmp_path / name, settings)
+    lines = ["a: optim.hidden.muon.lr=1 optim.hidden.use=muon", "b: optim.hidden.muon.lr=2 optim.hidden.use=muon"]
+    assert "\n  ".join([*lines, "c: optim.hidden.use=soap\n"]) in ask(tmp_path)
+
+
+def test_the_text_has_the_main_differences_and_the_json_all(tmp_path, ask):
+    for name, value in ("a", 1), ("b", 2), ("c", 2):
+        many = {f"model.switch{i}": value for i in range(40)} | {"data.source": [f"part{value}.txt"] * 50}
+        write_group(tmp_path / name, many | {"train.steps": value, "train.z": name == "c"})
+    listing = ask(tmp_path).partition("What differs")[2].partition("\n\n")[0]
+    assert len(listing) < 800 and listing.count("train.steps=") == 3 and "c: train.z=true" in listing
+    assert "37 more" in listing and [len(g["differences"]) for g in ask(tmp_path, "--json")["groups"]] == [43] * 3
+
+
+def test_runs_named_alike_but_for_their_seed_give_their_group_that_name(tmp_path, ask):
+    for name, seed in ("old", 0), ("old", 1), ("new", 0), ("new", 1):
+        write_run(tmp_path / f"{name}-seed{seed}", curve(), {"seed": seed, "a": name, "b": name, "c": name})
+    assert [group["name"] for group in ask(tmp_path, "--json")["groups"]] == ["new", "old"]

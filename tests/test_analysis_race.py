@@ -20,6 +20,7 @@ from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES, load
 from gpt_speedrun.data import DataConfig, open_corpus
 from gpt_speedrun.harness import source
+from gpt_speedrun.harness.analysis import revisions
 from gpt_speedrun.harness.analysis.alternatives import read_words
 from gpt_speedrun.harness.analysis.comparison import compare
 from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
@@ -327,3 +328,15 @@ def test_interpolating_finds_each_length_with_two_runs_a_seed(ask):
     wanted = [100 * math.exp((offset - 0.05) / SLOPE) for offset in (0, -0.05)]
     assert [row["steps_to_target"]["mean"] for row in result["groups"]] == pytest.approx(wanted, rel=0.01)
     assert result["winner"] == "muon"
+
+
+def test_a_sweep_by_seconds_says_when_no_trial_reached_the_target(ask):
+    result = ask(
+        Trainer(lambda settings: 1.0), "sweep", *SMALL, "optim.clip=0,1", "--by=seconds", "--seeds=0", "--json"
+    )
+    assert "No trial reached the target" in result["warnings"][0]
+
+
+def test_revisions_can_race_the_default_recipe(tmp_path, monkeypatch):
+    monkeypatch.setattr(revisions, "PRINT_CONFIG", "import sys; print([{}, len(sys.argv[1:]), 0])")
+    assert revisions.settings_in(tmp_path, [], 1) == ({}, (0, 0))

@@ -20,12 +20,12 @@ from test_analysis_race import LR, SMALL, ask, bowl, entry, text  # noqa: F401
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES
 from gpt_speedrun.harness.analysis.curves import Point, Run
-from gpt_speedrun.harness.analysis.groups import group_runs
+from gpt_speedrun.harness.analysis.groups import Group, group_runs
 from gpt_speedrun.harness.analysis.lanes import Lanes
 from gpt_speedrun.harness.analysis.plot_metrics import draw_metrics
 from gpt_speedrun.harness.analysis.runner import RunFailed, Runner, launch_trainer
 from gpt_speedrun.harness.analysis.runs import read_runs
-from gpt_speedrun.harness.analysis.scaling import needed
+from gpt_speedrun.harness.analysis.scaling import compare_sizes, needed
 from gpt_speedrun.harness.analysis.sweep import far_behind, too_late
 from gpt_speedrun.harness.commands import dispatch
 from gpt_speedrun.scripts import _racing, race
@@ -222,3 +222,44 @@ def test_any_metric_can_be_drawn_for_every_run_even_one_that_diverged(tmp_path, 
         with pytest.raises(MISTAKES, match=cause):
             dispatch(scripts, "speedrun", None, ["compare", str(tmp_path), "--metric=x/block.2", *words])
     assert not capsys.readouterr().out
+
+
+def sized_race(folder, loss, costs=(1, 8, 64)):
+    """`loss(name, cost, seed)` gives each run's final loss, or None for a divergence."""
+
+    def group(name, cost):
+        for seed in range(3):
+            final = loss(name, cost, seed)
+            points, status = [Point(0, 0.0, 9.0), Point(1, cost, final or 9.0)], "finished" if final else "diverged"
+            write_run(
+                folder / f"{name}{cost}/{seed}", points, {"seed": seed}, status, flops_per_token=cost, parameters=1
+            )
+        return Group(name, read_runs([folder / f"{name}{cost}"])[0])
+
+    return compare_sizes({f"x{cost}": [group("old", cost), group("new", cost)] for cost in costs}, 0.05)
+
+
+def steady(name, cost, seed):
+    """Losses level off, as real ones do, and `new` saves 1.5 times at every size."""
+    return (
+        1.1 + 1.2 * (cost * (1.5 if name == "new" else 1)) ** -0.33 + 0.001 * (seed - 1) * math.sin(cost + ord(name[0]))
+    )
+
+
+def test_a_steady_saving_is_not_said_to_shrink_because_losses_level_off(tmp_path):
+    result = sized_race(tmp_path, steady)
+    savings = [size["entrants"][1]["flops_saving"]["ratio"] for size in result["sizes"]]
+    assert savings == pytest.approx([1.5] * 3, rel=0.01) and "may be noise" in result["verdict"]
+    assert "takes three sizes" in sized_race(tmp_path, steady, (1, 8))["verdict"]
+
+
+def test_sizes_stay_in_order_when_the_first_entrant_diverges_at_one(tmp_path):
+    result = sized_race(tmp_path, lambda *run: None if run[:2] == ("old", 8) else steady(*run), (64, 8, 1, 512))
+    assert [size["name"] for size in result["sizes"]] == ["x1", "x8", "x64", "x512"]
+
+
+def test_lanes_share_only_the_cores_that_this_process_may_use(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(os, "cpu_count", lambda: 256)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    assert Lanes.sharing(2, 1).free.get()["OMP_NUM_THREADS"] == "4"

@@ -16,6 +16,7 @@ from .stats import Estimate, estimate
 IGNORED_KEYS = ("seed", "run.", "wandb.", "train.save_every", "train.keep_checkpoints", "train.target_loss")
 DATED_NAME = re.compile(r"\d{4}-\d\d-\d\d_\d{6}_")  # of a run folder that the trainer named
 RACE_SUFFIX = re.compile(r"-[0-9a-f]{8}$")  # of a folder that a race named
+SEED_SUFFIX = re.compile(r"[-_]seed\d+$")
 BySeed = dict[Hashable, float]
 Axis = Literal["steps", "seconds"]
 
@@ -103,12 +104,23 @@ def why_idle(key: str, configs: Sequence[Mapping[str, Any]]) -> str | None:
 
 
 def differences(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """For each group, its values of the settings that are not the same in all. A peer's log has no settings."""
-    own = [group.runs[0].settings for group in groups if not group.runs[0].peer]
-    keys = relevant(dict.fromkeys(key for settings in own for key in settings))
-    differing = [key for key in keys if any(settings.get(key) != own[0].get(key) for settings in own)]
-    differing = [key for key in differing if not why_idle(key, own)] or differing
-    return [{} if g.runs[0].peer else {key: g.runs[0].settings.get(key) for key in differing} for g in groups]
+    """For each group, its values of the settings that are not the same in all. A peer's log has no settings.
+
+    An optimizer's settings count only among the groups that use it, unless nothing else sets the groups apart.
+    """
+    own = {place: group.runs[0].settings for place, group in enumerate(groups) if not group.runs[0].peer}
+
+    def varies(key: str, places: Sequence[int]) -> bool:
+        return any(own[place].get(key) != own[places[0]].get(key) for place in places)
+
+    keys = relevant(dict.fromkeys(key for settings in own.values() for key in settings))
+    everywhere = {key: list(own) for key in keys if varies(key, list(own))}
+    users = {key: [place for place in own if not why_idle(key, [own[place]])] for key in everywhere}
+    found: list[dict[str, Any]] = [{} for _ in groups]
+    for key, places in ({key: users[key] for key in users if varies(key, users[key])} or everywhere).items():
+        for place in places:
+            found[place][key] = own[place].get(key)
+    return found
 
 
 def engine_differences(groups: Sequence[Group]) -> list[str]:
@@ -167,4 +179,6 @@ def _name(runs: Sequence[Run], settings: Mapping[str, Any], neighbours: Counter[
     name = path.resolve().name
     if 1 <= len(settings) <= 2 and (len(runs) > 1 or DATED_NAME.match(name)):
         return as_typed(settings)
+    if len(runs) > 1 and len(stems := {SEED_SUFFIX.sub("", run.path.name) for run in runs}) == 1 and name not in stems:
+        return stems.pop()
     return name if len(runs) == 1 else f"{name} and {len(runs) - 1} more"

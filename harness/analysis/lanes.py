@@ -32,7 +32,8 @@ class Lanes:
             raise UsageError(f"--side-by-side needs {2 * ranks} GPUs for two runs, and this node shows {gpus}")
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [name.strip() for name in visible.split(",")] if visible else list(map(str, range(gpus)))
-        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // gpus)))}
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // gpus)))}
         cards = [",".join(names[lane * ranks :][:ranks]) for lane in range(gpus // ranks)]
         return cls([{"CUDA_VISIBLE_DEVICES": its, **threads} for its in cards])
 

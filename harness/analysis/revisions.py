@@ -73,11 +73,11 @@ def environment(source: Path) -> dict[str, str]:
 
 
 def settings_in(source: Path, arguments: Sequence[str], ranks: int) -> tuple[dict[str, Any], Fingerprints]:
-    """The settings and the data that a copy's own code and recipes make of `CONFIG [key=value ...]`, on `ranks`."""
-    name, *overrides = arguments
-    if (path := Path(name).resolve()).is_relative_to(ROOT) and (own := source / path.relative_to(ROOT)).is_file():
-        name = str(own)
-    command = [sys.executable, "-P", "-c", PRINT_CONFIG, name, *overrides]
+    """The settings and the data that a copy's own code and recipes make of `[CONFIG] [key=value ...]`, on `ranks`."""
+    path = Path(*arguments[:1]).resolve()
+    if path.is_relative_to(ROOT) and (own := source / path.relative_to(ROOT)).is_file():
+        arguments = [str(own), *arguments[1:]]
+    command = [sys.executable, "-P", "-c", PRINT_CONFIG, *arguments]
     launched = environment(source) | {"WORLD_SIZE": str(ranks)}  # which every revision's fitted batch reads
     done = subprocess.run(command, env=launched, capture_output=True, text=True)
     if done.returncode:

@@ -1,7 +1,7 @@
 """A race over several sizes: each entrant's loss against compute, and what it saves on the first at each size.
 
-The first entrant's final losses, joined by straight lines on log-log axes, say what it needs to reach any loss. Every
-point is the end of a whole schedule, so no entrant gains by where in its cooldown it is read.
+A curve through the first entrant's final losses says what it needs to reach any loss. Every point is the end of a whole
+schedule, so no entrant gains by where in its cooldown it is read.
 """
 
 import math
@@ -29,13 +29,33 @@ COSTS: dict[str, Callable[[Run], float]] = {"flops": flops, "seconds": lambda ru
 
 
 def needed(line: Sequence[tuple[float, float]], loss: float) -> float | None:
-    """The cost at which a `line` of (cost, loss) reaches `loss`. None if it ever rises, or ends too soon."""
-    stretches = list(pairwise(sorted(line)))
-    if not stretches or not all(a[0] < b[0] and a[1] > b[1] > 0 for a, b in stretches) or loss <= 0:
+    """The cost at which a `line` of (cost, loss) reaches `loss`. None if it ever rises, or ends too soon.
+
+    Three neighbouring points are joined by loss = floor + a·cost^-k, and a line of two has a floor of 0. Losses level
+    off, so straight lines on log-log axes would overstate a saving between sizes and understate it past the largest.
+    """
+    points = sorted((math.log(cost), final) for cost, final in line)
+    if not points[1:] or not all(a[0] < b[0] and a[1] > b[1] > 0 for a, b in pairwise(points)):
         return None
-    start, end = next(((a, b) for a, b in stretches if loss >= b[1]), stretches[-1])
-    share = math.log(loss / start[1]) / math.log(end[1] / start[1])
-    return start[0] * (end[0] / start[0]) ** share if -REACH <= share <= 1 + REACH else None
+    stretch = sum(loss < final for _, final in points[1:-1])
+    (start, high), *inner, (end, low) = points[min(stretch, max(0, len(points) - 3)) :][:3]
+    bend = math.log(high / low)
+    for place, final in inner:
+        bend = _bend((place - start) / (end - start), (high - final) / (high - low))
+    if (fall := (high - loss) / (high - low) * math.expm1(-bend)) <= -1:  # under the floor
+        return None
+    found = start - (end - start) * math.log1p(fall) / bend
+    (a, _), (b, _) = points[stretch:][:2]
+    return math.exp(found) if -REACH <= (found - a) / (b - a) <= 1 + REACH else None
+
+
+def _bend(way: float, fall: float) -> float:
+    """The k at which exp(-kx) has made this share of its `fall` from x = 0 to 1 by x = `way`."""
+    low, high = -30.0, 31.0  # uneven, so that no midpoint is 0
+    for _ in range(45):
+        k = (low + high) / 2
+        low, high = (k, high) if math.expm1(-k * way) / math.expm1(-k) < fall else (low, k)
+    return k
 
 
 def log_savings(group: Group, firsts: Sequence[Group], cost: Callable[[Run], float]) -> BySeed | None:
@@ -70,11 +90,11 @@ def compare_sizes(sizes: Mapping[str, Sequence[Group]], alpha: float) -> dict[st
             row["extrapolated"] = bool(row["flops_saving"]) and not min(losses) <= group.loss().mean <= max(losses)
             rows.append(row)
         found.append({"name": size, "entrants": rows})
-    found.sort(key=lambda size: size["entrants"][0]["flops"] or math.inf)
+    found.sort(key=lambda size: next((row["flops"] for row in size["entrants"] if row["flops"]), math.inf))
 
     order, first = [size["name"] for size in found], found[0]["entrants"][0]["name"]
     verdicts = [
-        _trend(name, {size: known for size in order if (known := savings[size])}, len(order), alpha, len(trends))
+        _trend(name, {size: savings[size] for size in order}, len(firsts), alpha, len(trends))
         for name, savings in trends.items()
     ]
     notes = [f"A saving is what {first} needs for the same loss, over what the entrant took."] * bool(trends)
@@ -103,13 +123,19 @@ def _saving(savings: BySeed, alpha: float) -> dict[str, Any]:
     return {"ratio": math.exp(mean.mean), "interval": interval and [math.exp(min(end, 100)) for end in interval]}
 
 
-def _trend(name: str, savings: Mapping[str, BySeed], sizes: int, alpha: float, comparisons: int) -> str:
-    """Whether an entrant's saving changes from the smallest size that has one to the largest, in words."""
+def _trend(name: str, by_size: Mapping[str, BySeed | None], points: int, alpha: float, comparisons: int) -> str:
+    """Whether an entrant's saving changes from the smallest size that has one to the largest, in words.
+
+    The first entrant's line has so many `points`.
+    """
+    savings = {size: saving for size, saving in by_size.items() if saving}
     if len(savings) < 2:
-        return f"{name} has a saving at {len(savings)} of {sizes} sizes, which shows no trend."
+        return f"{name} has a saving at {len(savings)} of {len(by_size)} sizes, which shows no trend."
     (small, first), *_, (large, last) = savings.items()
     ends = [math.exp(fmean(saving.values())) for saving in (first, last)]
     text = f"{name}'s saving in FLOPs is {ends[0]:.2f}× at {small} and {ends[1]:.2f}× at {large}"
+    if points < 3:
+        return f"{text}; it takes three sizes to tell a trend from losses that level off."
     change = difference(last, first)
     if (below := change.p_below(0)) is None or not change.error:
         return f"{text}; a trend cannot be tested without seeds that differ."

@@ -1,13 +1,17 @@
 """A comparison as text."""
 
+import re
 import textwrap
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .groups import as_typed
 
 WIDTH = 110
+MOST_DIFFERENCES, LONGEST_SETTING = 6, 80  # of a group, in the text
+MAIN_SETTING = re.compile(r"\(.*\)|optim\.\w+\.use|model\.(layers|width)|train\.(steps|batch_tokens)")
 
 
 def plain(text: str) -> str:
@@ -28,8 +32,8 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
-def wrap(text: str) -> str:
-    return textwrap.fill(plain(text), WIDTH, break_long_words=False, break_on_hyphens=False)
+def wrap(text: str, **indents: Any) -> str:
+    return textwrap.fill(plain(text), WIDTH, break_long_words=False, break_on_hyphens=False, **indents)
 
 
 def report(result: Mapping[str, Any]) -> str:
@@ -53,15 +57,35 @@ def report(result: Mapping[str, Any]) -> str:
         heading = [f"To loss {target:g}", f"steps ({level})", f"seconds ({level})", "seconds ÷ first's", "p"]
         columns = 5 if scored[1:] else 3
         parts.append(table(heading[:columns], [_to_target(group)[:columns] for group in scored]))
-    differing = [group for group in groups if group["differences"] and as_typed(group["differences"]) != group["name"]]
-    if differing:
-        lines = [plain(f"{group['name']}: {as_typed(group['differences'])}") for group in differing]
-        parts.append("\n  ".join(["What differs", *lines]))
+    if lines := _differences(groups):
+        cut = any(len(group["differences"]) > MOST_DIFFERENCES for group in groups)
+        parts.append("\n".join(["What differs" + " (--json has it all)" * cut, *lines]))
     if any(group["engine"] for group in groups):
         parts.append("\n  ".join(["What ran differently", *(plain(_engine(group)) for group in groups)]))
     if result["notes"]:
         parts.append("\n".join(map(wrap, result["notes"])))
     return "\n\n".join([*parts, wrap(result["verdict"])])
+
+
+def _differences(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A few settings of each group: those that the fewest others share, and among those the main ones.
+
+    A setting that is null somewhere comes last, as it is mostly one that older code did not have.
+    """
+    sharing = Counter((key, repr(value)) for group in groups for key, value in group["differences"].items())
+    lines = []
+    for name, own in ((group["name"], group["differences"]) for group in groups):
+        ranks = {
+            key: ((key, "None") in sharing, sharing[key, repr(own[key])], not MAIN_SETTING.fullmatch(key))
+            for key in own
+        }
+        words = [as_typed({key: own[key]}) for key in sorted(own, key=ranks.__getitem__)]
+        if own and as_typed(own) != name:
+            shown = [word if len(word) <= LONGEST_SETTING else f"{word[:LONGEST_SETTING]}…" for word in words]
+            if shown[MOST_DIFFERENCES:]:
+                shown[MOST_DIFFERENCES:] = [f"and {len(shown) - MOST_DIFFERENCES} more"]
+            lines.append(wrap(f"{name}: {' '.join(shown)}", initial_indent="  ", subsequent_indent="    "))
+    return lines
 
 
 def _engine(group: Mapping[str, Any]) -> str:

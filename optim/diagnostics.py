@@ -18,12 +18,12 @@ from torch.profiler import record_function
 
 from .collectives import Collectives
 from .route import Route
-from .row_adam import Moments, rows_of, sum_by_row
+from .row_adam import rows_of, sparse_norm
 from .sharding import Shard
 from .stacked import matrix_shape
 
 BLOWN = 1e3  # a gain that healthy weights stay far below
-WATCHED_ROWS = 128  # of those that a step reads in a sparse table, for its gain
+WATCHED_ROWS = 128  # of a table or the head, for its gain
 LAYER = re.compile(r".*?\.\d+(?=\.)")  # blocks.3, in blocks.3.mlp.up.weight
 
 type Pause = Callable[[], AbstractContextManager]
@@ -51,7 +51,6 @@ class Diagnostics:
     def begin(self, step: int, lr_scale: float) -> None:
         self._step, self._lr_scale, self._clipped = step, lr_scale, cast(tuple[Tensor, float] | None, None)
         self._norms: dict[str, dict[str, Tensor]] = {"gradient": {}, "weight": {}, "update": {}}
-        self._by_row: dict[str, tuple[Tensor, Tensor, torch.Size]] = {}  # of the sparse gradients
 
     def clipped(self, squared_norm: Tensor, most: float) -> None:
         """The gradients were scaled down to a norm of `most`, and are reported as they were before."""
@@ -70,11 +69,13 @@ class Diagnostics:
             with self.pause(), self._timed():
                 before = [_moving(shard).clone() for shard in shards]
         yield
-        if sparse := {s.name: s.local.grad for s in shards if s.local.grad is not None and s.local.grad.is_sparse}:
-            with self._timed():
-                for name, grad in sparse.items():
-                    known = getattr(route.optimizer, "row_moments", {}).pop(route.pieces[name][0], None)
-                    self._by_row[name] = *(known or _row_moments(grad)), grad.shape
+        for shard in shards:
+            if (grad := shard.local.grad) is not None and grad.is_sparse:
+                norm = getattr(route.optimizer, "gradient_norms", {}).pop(route.pieces[shard.name][0], None)
+                if norm is None:
+                    with self._timed():
+                        norm = sparse_norm(grad)
+                self._norms["gradient"][shard.name] = norm
         if self.pause:
             with self.pause(), self._timed():
                 for shard, old in zip(shards, before, strict=True):
@@ -85,7 +86,6 @@ class Diagnostics:
         """The last step's figures, with None for one that is not finite. This takes one collective."""
         with self._timed():
             self._read_gains()
-            self._norms["gradient"] |= {name: _norm_of_rows(*rows) for name, rows in self._by_row.items()}
             kinds = list(self._norms.values())[: 3 if self.pause else 1]
             known = iter(torch.stack(found).tolist() if (found := [n for kind in kinds for n in kind.values()]) else [])
             mine = [{name: next(known) for name in kind} for kind in kinds]
@@ -130,7 +130,7 @@ class Diagnostics:
     def _queue(self, shards: Sequence[Shard], role: str) -> None:
         """The norms of the weights that this step ran on, and of its dense gradients."""
         grads = {shard.name: shard.local.grad for shard in shards if shard.local.grad is not None}
-        weights = {shard.name: _moving(shard, WATCHED_ROWS) for shard in shards if shard.name in grads}
+        weights = {shard.name: _watched(shard, role) for shard in shards if shard.name in grads}
         dense = {name: grad for name, grad in grads.items() if not grad.is_sparse}
         if weights:
             norms = torch._foreach_norm([*weights.values(), *dense.values()])
@@ -159,6 +159,12 @@ class Diagnostics:
         return dict(sorted(figures.items()))
 
 
+def _watched(shard: Shard, role: str) -> Tensor:
+    """The weights that a gain is taken from. Reading all of a table or the head would slow the step."""
+    weights = _moving(shard, WATCHED_ROWS)
+    return weights if role in ("hidden", "vector") else weights[:: max(1, len(weights) // WATCHED_ROWS)]
+
+
 def _moving(shard: Shard, most: int | None = None) -> Tensor:
     """This rank's weights. Of a sparse table, a copy of the first `most` rows in its gradient, which may repeat."""
     if (grad := shard.local.grad) is None:
@@ -170,26 +176,14 @@ def _change(shard: Shard, old: Tensor) -> Tensor:
     """The norm of the update since `old` was copied from `_moving`."""
     change = old.float().sub_(_moving(shard))
     if (grad := shard.local.grad) is not None and grad.is_sparse:
-        return _norm_of_rows(rows_of(grad)[0], change.square_().mean(1), grad.shape)
+        squares = change.new_zeros(len(grad)).scatter_(0, rows_of(grad)[0], change.square_().sum(1))  # each row once
+        return squares.sum().sqrt()
     return _norm(change)
 
 
 def _norm(tensor: Tensor) -> Tensor:
     """By rows, so that a bf16 table is neither copied to fp32 nor has its whole norm rounded."""
     return torch.linalg.vector_norm(torch.linalg.vector_norm(tensor, dim=-1).float())
-
-
-def _row_moments(grad: Tensor) -> Moments:
-    ids, values = rows_of(grad)
-    ids, _, norms = sum_by_row(ids, values.float(), len(grad))
-    return ids, norms.square() / grad.size(1)
-
-
-def _norm_of_rows(ids: Tensor, mean_squares: Tensor, shape: torch.Size) -> Tensor:
-    """A row counts once, however often `ids` has it."""
-    if not (ids.is_cpu and (ids.diff() > 0).all()):  # only a CPU can see, without waiting, that none repeats
-        mean_squares = mean_squares.new_zeros(shape[0]).scatter_(0, ids, mean_squares)
-    return (mean_squares.sum() * shape[1]).sqrt()
 
 
 def _gain_factor(weights: Tensor, role: str) -> float:

@@ -16,7 +16,7 @@ from .diagnostics import Diagnostics
 from .groups import Treatment, treatments
 from .products import choose_kernel
 from .route import Route, Wrapper, gathered
-from .row_adam import by_rows, rows_of, sum_by_row
+from .row_adam import by_rows, rows_of, sparse_norm
 from .row_exchange import RowExchange
 from .schedule import lr_factor, momentum_at
 from .sharding import OwnRows, whole_size
@@ -244,9 +244,7 @@ class Router:
 def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
     squares = torch.zeros((), device=device)
     for grad in grads:
-        squares += torch.linalg.vector_norm(
-            sum_by_row(*rows_of(grad), len(grad))[1] if grad.is_sparse else grad
-        ).square()
+        squares += (sparse_norm(grad) if grad.is_sparse else torch.linalg.vector_norm(grad)).square()
     return squares
 
 

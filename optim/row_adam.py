@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from .base import Group, Optimizer, State, zeros
 from .limits import OptimError
 
-Moments = tuple[Tensor, Tensor]  # a gradient's row ids, which may repeat, and each one's mean(g²)
+Sums = tuple[Tensor, Tensor, Tensor, Tensor]  # row ids, the sum of each one's values, its norm, and the norm of all
 
 
 class RowAdam(Optimizer):
@@ -56,12 +56,12 @@ class RowAdam(Optimizer):
                     state["step"] += 1
                 numbers = self.scalars(param, group["lr"], *([state["step"]] if group["decay_idle"] else []))
                 arguments = group, param, state["variance"], state.get("touched"), *rows_of(param.grad), *numbers
-                self.row_moments[param] = self.accelerate(_move)(*arguments)
+                self.gradient_norms[param] = self.accelerate(_move)(*arguments)
 
     @property
-    def row_moments(self) -> dict[Tensor, Moments]:
+    def gradient_norms(self) -> dict[Tensor, Tensor]:
         """Each table's from its last step, which spares the diagnostics summing its gradient again."""
-        return vars(self).setdefault("_row_moments", {})  # not part of what is copied or pickled
+        return vars(self).setdefault("_gradient_norms", {})  # not part of what is copied or pickled
 
 
 def _move(
@@ -73,8 +73,8 @@ def _move(
     values: Tensor,
     lr: Tensor,
     step: Any = None,
-) -> Moments:
-    ids, sums, norms = sum_by_row(ids, values.to(variance.dtype), len(table))
+) -> Tensor:
+    ids, sums, norms, whole = sum_by_row(ids, values.to(variance.dtype), len(table))
     moment, beta2, rate = variance.index_select(0, ids), group["beta2"], lr
     if touched is not None:
         decay = torch.full_like(step, beta2)  # made on the device, where a CUDA graph can record it
@@ -87,27 +87,34 @@ def _move(
         rows = table.index_select(0, ids)
         change.addcmul_(rows.masked_fill_(change * rows >= 0, 0), lr, value=-group["weight_decay"])
     table.index_add_(0, ids, change.to(table.dtype))
-    return ids, norms
+    return whole
 
 
-def sum_by_row(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+def sum_by_row(ids: Tensor, values: Tensor, rows: int) -> Sums:
     return sum_by_sorting(ids, values) if ids.is_cpu else sum_in_place(ids, values, rows)
 
 
-def sum_by_sorting(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct ids, the sum of each one's values, and its norm. Counting them would make a GPU's host wait."""
+def sum_by_sorting(ids: Tensor, values: Tensor) -> Sums:
+    """With distinct ids. Counting them would make a GPU's host wait."""
     ids, order = ids.sort(stable=True)
     ids, counts = ids.unique_consecutive(return_counts=True)
     sums = F.embedding_bag(order, values, counts.cumsum(0).sub_(counts), mode="sum")
-    return ids, sums, torch.linalg.vector_norm(sums, dim=1)
+    norms = torch.linalg.vector_norm(sums, dim=1)
+    return ids, sums, norms, torch.linalg.vector_norm(norms)
 
 
-def sum_in_place(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The same with repeats left in: one position of an id gets its sum, the others zeros, and all of them its norm."""
+def sum_in_place(ids: Tensor, values: Tensor, rows: int) -> Sums:
+    """With repeats left in: one position of an id gets its sum, the others zeros, and all of them its norm."""
     slots = ids.new_empty(rows).scatter_(0, ids, torch.arange(len(ids), device=ids.device))  # any writer may win
     collector = slots.index_select(0, ids)
     sums = torch.zeros_like(values).index_add_(0, collector, values)
-    return ids, sums, torch.linalg.vector_norm(sums, dim=1).index_select(0, collector)
+    norms = torch.linalg.vector_norm(sums, dim=1)
+    return ids, sums, norms.index_select(0, collector), torch.linalg.vector_norm(norms)
+
+
+def sparse_norm(grad: Tensor) -> Tensor:
+    ids, values = rows_of(grad)
+    return sum_by_row(ids, values.to(torch.promote_types(values.dtype, torch.float32)), len(grad))[3]
 
 
 def by_rows(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:

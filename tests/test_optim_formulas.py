@@ -262,9 +262,10 @@ def test_a_gpus_way_of_summing_rows_agrees_with_a_cpus(ids):
     ids = torch.tensor(ids, dtype=torch.int64)
     values = torch.randn(len(ids), 3, generator=torch.Generator().manual_seed(0)).double()
     dense = torch.zeros(10, 3).double().index_add_(0, ids, values)
-    for named, sums, norms in sum_by_sorting(ids, values), sum_in_place(ids, values, 10):
+    for named, sums, norms, whole in sum_by_sorting(ids, values), sum_in_place(ids, values, 10):
         torch.testing.assert_close(torch.zeros_like(dense).index_add_(0, named, sums), dense)
         torch.testing.assert_close(norms, dense.norm(dim=1)[named])
+        torch.testing.assert_close(whole, dense.norm())
 
 
 @pytest.mark.parametrize(("make", "kind", "first"), [(SOAP, "basis", 0), (Shampoo, "root", 1)])

@@ -19,12 +19,12 @@ from gpt_speedrun.optim import Router, diagnostics, row_adam
 SPARSE = [*TINY, "optim.embedding.use=row_adam", "model.zero_init=false", "train.warm_up=false"]
 
 
-@pytest.mark.parametrize("case", ["plain", "clipped", "as on a GPU", "no moments"])
+@pytest.mark.parametrize("case", ["plain", "clipped", "as on a GPU", "no norms"])
 def test_figures_equal_norms_of_whole_tensors(case, monkeypatch):
     if case == "as on a GPU":  # where a row's repeats stay in
         monkeypatch.setattr(row_adam, "sum_by_sorting", lambda ids, values: row_adam.sum_in_place(ids, values, 512))
-    if case == "no moments":  # as with a user's own sparse optimizer
-        monkeypatch.setattr(row_adam.RowAdam, "row_moments", property(lambda _: {}))
+    if case == "no norms":  # as with a user's own sparse optimizer
+        monkeypatch.setattr(row_adam.RowAdam, "gradient_norms", property(lambda _: {}))
     config = load([*SPARSE, *["optim.clip=0.01"] * (case == "clipped")])
     with train_gpt.set_up(config, Ranks(0, 1, torch.device("cpu"))) as parts:
         roles, step, grads = parts.model.roles(), parts.router.step, {}

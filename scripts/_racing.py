@@ -96,6 +96,7 @@ class Launcher:
     lanes: "Lanes | None" = None  # if runs go side by side
     first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
     seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the fingerprints of each source's data settings
+    code: dict[Path, list[str]] = field(default_factory=dict)  # each source's fingerprint, and torch's version
     texts: dict[str, str] | None = None  # if bits per byte will do: the text that each validation fingerprint spells
 
     def entry(self, name: str, config: Config) -> Entry:
@@ -126,7 +127,9 @@ class Launcher:
                 "give them the same data.val_source, data.vocab_size, data.val_tokens and data.val_offset "
                 "(a plain race ranks tokenizers that keep the text as it is, by one data.val_source and data.val_bytes)"
             )
-        context = [training, validation, Source(source).fingerprint(), version("torch"), self.ranks]
+        if source not in self.code:
+            self.code[source] = [Source(source).fingerprint(), version("torch")]
+        context = [training, validation, *self.code[source], self.ranks]
         context += ["side by side"] if self.lanes else []  # runs that share the host take other times
         launch = None if source == self.source else partial(launch_trainer, source, self.ranks)
         return Entry(name, {**values, "run.dir": None}, str(context), source, launch, data)

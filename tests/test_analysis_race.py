@@ -3,18 +3,23 @@
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from multiprocessing import forkserver
 from pathlib import Path
+from types import SimpleNamespace
 
+import forking
 import pytest
 import running
 from hypothesis import given
 from hypothesis import strategies as st
-from simulated import SLOPE, Trainer
+from simulated import SLOPE, Trainer, curve
 
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES, load
@@ -23,6 +28,7 @@ from gpt_speedrun.harness import source
 from gpt_speedrun.harness.analysis import revisions
 from gpt_speedrun.harness.analysis.alternatives import read_words
 from gpt_speedrun.harness.analysis.comparison import compare
+from gpt_speedrun.harness.analysis.curves import Run
 from gpt_speedrun.harness.analysis.fit import ATTEMPTS, fitted_race
 from gpt_speedrun.harness.analysis.runner import BadSetting, Entry, RunFailed, Runner, SourceChanged, launch_trainer
 from gpt_speedrun.harness.analysis.runs import read_runs
@@ -41,10 +47,17 @@ def text(tmp_path_factory):
     return [f"data.source={folder / 'train.txt'}", f"data.val_source={folder / 'val.txt'}"]
 
 
+@pytest.fixture(scope="module")
+def copy():
+    with revisions.frozen_source(source.ROOT) as path:
+        yield path
+
+
 @pytest.fixture
-def ask(tmp_path, monkeypatch, capsys, text):
+def ask(tmp_path, monkeypatch, capsys, text, copy):
     """Run a command in this process, in an empty folder, on a simulated trainer."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_racing, "frozen_source", lambda root: nullcontext(copy))
     monkeypatch.setattr(race, "draw", lambda *arguments: None)
 
     def ask(trainer, command, *words, data=text):
@@ -54,6 +67,26 @@ def ask(tmp_path, monkeypatch, capsys, text):
         return json.loads(printed) if "--json" in words else printed
 
     return ask
+
+
+@pytest.fixture
+def forked(tmp_path, monkeypatch, capsys):
+    """Run a command in this process on the real trainer, whose processes are forked so that they start at once."""
+
+    def popen(command, env, **streams):
+        trainer = forking.Python(list(map(str, command[1:])), env, tmp_path / "trainer.out")
+        trainer.terminate = trainer.process.terminate
+        return trainer
+
+    def forked(*words):
+        dispatch(scripts, "speedrun", None, list(words))
+        return json.loads(capsys.readouterr().out)
+
+    forkserver.ensure_running()  # now, or it would inherit the signal mask of a launch
+    monkeypatch.setattr(
+        "gpt_speedrun.harness.analysis.runner.subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": popen})
+    )
+    return forked
 
 
 def by_optimizer(settings):
@@ -159,10 +192,19 @@ def test_fit_lengthens_a_schedule_that_fresh_seeds_reject(tmp_path):
     assert "never met the target" in note
 
 
+class Unwritten(Runner):
+    """Noisy runs with no folders, for a test that takes a thousand."""
+
+    def run(self, entry, seed, part):
+        steps = entry.settings["train.steps"]
+        rng = random.Random(f"{entry.name}-seed{seed} {steps}")
+        return Run(self.folder, curve(steps, 0.1 * rng.lognormvariate(0, 0.01), rng.gauss(0, 0.02), 0), seed=seed)
+
+
 def test_the_noise_in_fitted_lengths_names_no_false_winner(tmp_path):
-    trainer, winners = Trainer(noise=0.02), 0
+    winners = 0
     for n in range(40):
-        groups, _ = fitted_race(Runner(tmp_path, trainer), [entry(f"a{n}"), entry(f"b{n}")], 3.05, range(4))
+        groups, _ = fitted_race(Unwritten(tmp_path, None), [entry(f"a{n}"), entry(f"b{n}")], 3.05, range(4))
         winners += compare(groups, 3.05, tries=ATTEMPTS)["winner"] is not None
     assert winners <= 3
 
@@ -233,6 +275,13 @@ def test_runs_on_an_old_and_a_new_text_are_never_pooled(ask, text):
     assert launches(Reading()) == 1
 
 
+def test_a_run_with_a_damaged_summary_is_set_aside_and_runs_again(tmp_path):
+    runner = Runner(tmp_path, trainer := Trainer())
+    (runner.run(entry("a"), 0).path / "summary.json").write_text('{"format": 1, "sta')
+    runner.run(entry("a"), 0)
+    assert len(trainer.launched) == 2 and len(list(tmp_path.rglob("*.stale1"))) == 1
+
+
 def test_a_sweep_stops_when_the_text_changes_between_trials(ask, text):
     def edit(settings):
         Path("train.txt").write_text("new text " * 999)
@@ -292,7 +341,7 @@ def test_any_optimizers_arguments_and_groups_can_be_varied(ask):
     assert type(best["rank"]) is int and 0 < best["weight_decay"] < 1
 
 
-def test_a_real_race_survives_ctrl_c(tmp_path, text):
+def test_a_real_race_survives_ctrl_c(tmp_path, text, forked):
     words = [*running.TINY, *text, "train.target_loss=5.5", "optim.hidden.use=muon,adamw", "--seeds=1", "--ranks=1"]
     words[words.index("train.steps=12")] = "train.steps=100"
     command = [sys.executable, "-m", "gpt_speedrun.scripts", "race", *words, "--out", str(tmp_path), "--json"]
@@ -304,16 +353,16 @@ def test_a_real_race_survives_ctrl_c(tmp_path, text):
         said = racing.stderr.read()
     assert racing.returncode == 130 and "The same command goes on" in said and "Traceback" not in said
 
-    result = json.loads(running.run(*command).stdout)
+    result = forked(*command[3:])
     folders = [Path(row["runs"][0]["path"]) for row in result["groups"]]
     assert [running.summary(folder)["routes"]["hidden"] for folder in folders] == ["muon", "adamw"]
     assert "resuming from step" in (folders[0] / "log.txt").read_text().rpartition("=" * 100)[2]
     assert (tmp_path / "race.png").exists() and not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_a_real_sweep(tmp_path, text):
+def test_a_real_sweep(tmp_path, text, forked):
     words = [*running.TINY, *text, "optim.embedding.use=adamw", "optim.embedding.adamw.lr=1e38,0.1", "--seeds=0"]
-    result = json.loads(running.speedrun("sweep", *words, "--ranks=1", "--out", tmp_path, "--json").stdout)
+    result = forked("sweep", *words, "--ranks=1", f"--out={tmp_path}", "--json")
     assert [trial["failure"] for trial in result["trials"]] == [None, "diverged"]
     assert load([result["config"]]).optim.embedding.adamw.lr == 0.1
     for folder in tmp_path.glob("trials/*/*"):  # a log says by itself what its folder does

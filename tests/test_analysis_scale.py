@@ -15,7 +15,7 @@ import running
 from hypothesis import given
 from hypothesis import strategies as st
 from simulated import Trainer, curve, write_run
-from test_analysis_race import LR, SMALL, ask, bowl, entry, text  # noqa: F401
+from test_analysis_race import LR, SMALL, ask, bowl, copy, entry, text  # noqa: F401
 
 from gpt_speedrun import scripts
 from gpt_speedrun.configs.schema import MISTAKES

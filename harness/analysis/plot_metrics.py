@@ -56,7 +56,7 @@ def draw_metrics(groups: Sequence[Group], patterns: Sequence[str], path: Path) -
     inches = max(9, 4 * columns), max(4.5, 2.8 * rows) + 0.15 * len(shown)
     with canvas(path, "".join([*names, *(group.name for group in shown)]), inches) as (figure, spell):
         for index, name in enumerate(names, 1):
-            axes = figure.add_subplot(rows, columns, index, title=spell(name))
+            axes = figure.add_subplot(rows, columns, index, title=spell(name), sharex=next(iter(figure.axes), None))
             drawn = [(place, broke, np.array(series[name]).T) for place, broke, series in runs if name in series]
             for place, broke, (steps, values) in drawn:
                 style = "." * (len(steps) <= 30) + ("--" if broke else "-")

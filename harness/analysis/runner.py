@@ -13,12 +13,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..run_folder import summary_if_any
@@ -80,6 +80,15 @@ class Entry:
         return digest([decisive, self.context])
 
 
+class Module(NamedTuple):
+    """One of the user's own, as a run imported it."""
+
+    source: Path  # the copy of the tree that ran
+    name: str
+    path: str
+    hash: str
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
@@ -99,7 +108,8 @@ class Runner:
     launch: Launch
     keep_checkpoints: bool = False
     lanes: Lanes = field(default_factory=Lanes)
-    used: dict[Path, Path] = field(default_factory=dict)  # each run folder so far, and its entry's source
+    used: set[Path] = field(default_factory=set)  # each run folder so far
+    modules: set[Module] = field(default_factory=set)  # that they imported
     hardware: set[str | None] = field(default_factory=set)  # that they ran on
 
     def place(self, entry: Entry, seed: int, part: str = "runs") -> Path:
@@ -112,21 +122,24 @@ class Runner:
         Call this within `lanes.map`, which lets Ctrl-C save the run.
         """
         folder = self.place(entry, seed, part)
-        if edited_modules(folder, entry.source) or read_other_data(folder, entry) or is_damaged(folder):
+        if is_damaged(folder) or edited(modules_of(folder, entry)) or read_other_data(folder, entry):
             set_aside(folder)
         earlier = has_ended(folder)
         if not earlier:
             self.train(entry, seed, folder, judge)
-        self.used[folder] = entry.source
-        for used in [folder] if earlier else list(self.used):
-            if edited := edited_modules(used, self.used[used]):
-                raise SourceChanged(f"{edited[0]} was edited meanwhile; the same command repeats the runs that used it")
+        self.use(folder, entry)
+        if not earlier and (path := edited(self.modules.copy())):
+            raise SourceChanged(f"{path} was edited meanwhile; the same command repeats the runs that used it")
         run = read_folder(folder)
         self.hardware.add(run.hardware)
         result = "diverged" if run.diverged else f"loss {run.loss:.4f} in {seconds_text(run.curve[-1].seconds)}"
         steps = entry.settings["train.steps"]
         tell(f"  {entry.name}, seed {seed}, {steps} steps: {result}{' (run earlier)' if earlier else ''}")
         return run
+
+    def use(self, folder: Path, entry: Entry) -> None:
+        self.used.add(folder)
+        self.modules.update(modules_of(folder, entry))
 
     def train(self, entry: Entry, seed: int, folder: Path, judge: Judge) -> None:
         group = entry.settings.get("wandb.group") or self.folder.resolve().name
@@ -142,7 +155,7 @@ class Runner:
             set_aside(folder)
             raise SourceChanged(DATA_CHANGED)
         if reason:
-            self.used[folder] = entry.source
+            self.use(folder, entry)
             raise Dropped(reason)
         if not has_ended(folder):
             if self.lanes.stopping():
@@ -177,10 +190,9 @@ def has_ended(folder: Path) -> bool:
 
 
 def is_damaged(folder: Path) -> bool:
-    if not has_ended(folder):
-        return False
     try:
-        read_folder(folder)
+        if has_ended(folder):
+            read_folder(folder)
     except (UsageError, FileNotFoundError):
         return True
     return False
@@ -191,15 +203,19 @@ def read_other_data(folder: Path, entry: Entry) -> bool:
     return "train_fingerprint" in summary and any(summary.get(key) != value for key, value in entry.data.items())
 
 
-def edited_modules(folder: Path, source: Path) -> list[Path]:
-    """The user's own modules that the run in `folder` imported, and that `source` would now find changed."""
-    edited = []
-    for name, then in summary_if_any(folder).get("modules", {}).items():
-        places = [*(Path(place, name) for place in import_path(source)), Path(then["path"])]
+def modules_of(folder: Path, entry: Entry) -> list[Module]:
+    imported = summary_if_any(folder).get("modules", {})
+    return [Module(entry.source, name, then["path"], then["hash"]) for name, then in imported.items()]
+
+
+def edited(modules: Iterable[Module]) -> Path | None:
+    """The first of `modules` that its source would now find changed."""
+    for module in modules:
+        places = [*(Path(place, module.name) for place in import_path(module.source)), Path(module.path)]
         path = next(filter(Path.is_file, places), places[-1])
-        if not path.is_file() or content_hash(path.read_bytes()) != then["hash"]:
-            edited.append(path)
-    return edited
+        if not path.is_file() or content_hash(path.read_bytes()) != module.hash:
+            return path
+    return None
 
 
 def set_aside(folder: Path) -> None:

@@ -1,5 +1,15 @@
 """The whole config: each library's settings under one key, and how a command line becomes one."""
 
+# Every command imports MISTAKES, and some read no config.
+__lazy_modules__ = [
+    "gpt_speedrun.configs.fitting",
+    "gpt_speedrun.configs.origin",
+    "gpt_speedrun.configs.starting",
+    "gpt_speedrun.harness.config_files",
+    "gpt_speedrun.harness.run_folder",
+    "gpt_speedrun.harness.source",
+]
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

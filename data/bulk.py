@@ -8,8 +8,9 @@ __lazy_modules__ = ["pyarrow"]
 
 import os
 import random
+import re
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -27,27 +28,42 @@ from .cuts import (
     before_spaces,
     last_pause,
     last_word_end,
+    slices,
 )
+from .ranked import Ranked
 from .shards import token_type
 from .tokenizer import BYTE_ORDER, MARKER, Tokenizer
 from .tokenizer_file import FileTokenizer
 
-Encode = Callable[[list[bytes]], "pa.Array"]  # for each piece, the bytes of its ids
+Encode = Callable[[list[bytes]], tuple[bytes, np.ndarray]]  # the bytes of all their ids, and each piece's offset there
 
 BATCH_BYTES = 1 << 22
+ARROW_BYTES = 1 << 20  # Python is through with a smaller batch before Arrow has been imported
 MAX_THREADS = 8  # more would only wait for the one thread that reads
 MOST_KNOWN, LONGEST_KNOWN = 1 << 19, 48  # pieces, and the bytes of one
+_RARE_SCRIPTS = re.compile(rb"\xf0[\x90-\x96\x9e]")  # where each release of Unicode adds digits
 _AWKWARD = [*"aZ7.,'(-_/é東。я🙂\n\t\xa0\u0301", "'s", "the", "of", "1234", "\r\n", "\n\n", *" " * 8]
 
 
-def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """The ids of UTF-8 `text`, as arrays of a shard's type, in order. Each SEPARATOR becomes end-of-text."""
-    if isinstance(tokenizer, FileTokenizer) and not tokenizer.for_tiktoken:
-        parts, cut, encode = batches(text, last_pause), _finest_cut(tokenizer), partial(_by_library, tokenizer, {})
+def encode_stream(
+    text: Iterable[bytes], tokenizer: Tokenizer, known: dict[bytes, bytes] | None = None
+) -> Iterator[np.ndarray]:
+    """The ids of UTF-8 `text`, as arrays of a shard's type, in order. Each SEPARATOR becomes end-of-text.
+
+    Streams of one tokenizer may share the words that are `known`.
+    """
+    dtype = token_type(tokenizer.vocab_size)
+    if isinstance(tokenizer, FileTokenizer):
+        by_library = partial(_by_library, tokenizer, {} if known is None else known)
+        if ranked := tokenizer.for_tiktoken:
+            ranked.encode("")  # load it once, before the threads share it
+            parts, work = batches(text), partial(_encode_ranked, ranked=ranked, otherwise=by_library)
+        else:
+            parts = batches(text, last_pause)
+            work = partial(_encode_batch, cut=_finest_cut(tokenizer), encode=by_library)
     elif tokenizer.vocab_size > BYTES_VOCAB_SIZE:
-        tokenizer = tokenizer.for_tiktoken or tokenizer
-        tokenizer.encode("")  # load it once, before the threads share it
-        parts, cut, encode = batches(text), around_words, partial(_by_tiktoken, tokenizer)
+        tokenizer.encode("")
+        parts, work = batches(text), partial(_encode_batch, cut=around_words, encode=partial(_by_tiktoken, tokenizer))
     else:
         table = np.argsort(BYTE_ORDER).astype(np.uint16)
         table[SEPARATOR[0]] = tokenizer.end_of_text
@@ -57,7 +73,7 @@ def encode_stream(text: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[np.nd
     pending: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in parts:
-            pending.append(pool.submit(_encode_batch, batch, cut, encode, token_type(tokenizer.vocab_size)))
+            pending.append(pool.submit(work, batch, dtype=dtype))
             if len(pending) > threads:
                 yield pending.popleft().result()
         yield from (job.result() for job in pending)
@@ -86,6 +102,14 @@ def batches(text: Iterable[bytes], last_cut: Callable[[bytearray], int] = last_w
         yield held
 
 
+def count_pieces(text: bytearray) -> dict[bytes, int]:
+    """How often each piece occurs, of those that GPT-2's words never cross."""
+    if len(text) < ARROW_BYTES:
+        return Counter(slices(bytes(text), around_words(text).tolist()))
+    counted = _as_array(text, around_words(text)).value_counts()
+    return dict(zip(counted.field("values").to_pylist(), counted.field("counts").to_pylist(), strict=True))
+
+
 @lru_cache(4)
 def _finest_cut(tokenizer: FileTokenizer) -> Cut:
     """The finest rule that changes no id in a trial: on awkward text, added tokens, and tokens that it would cut."""
@@ -94,7 +118,7 @@ def _finest_cut(tokenizer: FileTokenizer) -> Cut:
     tokens, encode = tokenizer.token_bytes, partial(_by_library, tokenizer, {})
     ends, dtype = np.cumsum([len(token) + 1 for token in tokens]), token_type(tokenizer.vocab_size)
     for cut in before_punctuation, before_spaces:
-        crossed = np.unique(np.searchsorted(ends, cut(bytearray(b"\0".join(tokens)))[1:-1], "right"))
+        crossed = sorted({*np.searchsorted(ends, cut(bytearray(b"\0".join(tokens)))[1:-1], "right").tolist()})
         odd = added + [tokens[at].decode(errors="ignore") for at in crossed[:: 1 + len(crossed) // 1000]]
         text = bytearray(SEPARATOR + (awkward + "".join(f"a {token} a" for token in odd)).encode())
         if np.array_equal(
@@ -105,16 +129,32 @@ def _finest_cut(tokenizer: FileTokenizer) -> Cut:
 
 
 def _encode_batch(text: bytearray, cut: Cut, encode: Encode, dtype: np.dtype) -> np.ndarray:
+    if len(text) < ARROW_BYTES:
+        each = slices(bytes(text), cut(text).tolist())
+        ids, offsets = encode(distinct := list(dict.fromkeys(each)))
+        table = dict(zip(distinct, slices(ids, offsets.tolist()), strict=True))
+        return np.frombuffer(b"".join(map(table.__getitem__, each)), dtype)
     pieces = _as_array(text, cut(text)).dictionary_encode()
-    gathered = encode(pieces.dictionary.to_pylist()).take(pieces.indices)
+    gathered = _as_array(*encode(pieces.dictionary.to_pylist())).take(pieces.indices)
     return np.frombuffer(gathered.buffers()[2] or b"", dtype, gathered.total_values_length // dtype.itemsize)
 
 
-def _as_array(data: bytearray | np.ndarray, bounds: np.ndarray) -> "pa.Array":
+def _encode_ranked(text: bytearray, ranked: Ranked, otherwise: Encode, dtype: np.dtype) -> np.ndarray:
+    """Only the library knows what becomes of a byte that has no id, and which characters it takes for digits."""
+    if not (ranked.lone_digits and _RARE_SCRIPTS.search(text)):
+        cut = partial(around_words, lone_digits=ranked.lone_digits)
+        ids = ranked.ids.take(_encode_batch(text, cut, partial(_by_tiktoken, ranked), token_type(ranked.vocab_size)))
+        if ids.min(initial=0) >= 0:
+            return ids.astype(dtype)
+    return _encode_batch(text, before_punctuation, otherwise, dtype)
+
+
+def _as_array(data: bytes | bytearray, bounds: np.ndarray) -> "pa.Array":
+    """`pa.array` would copy, and import pandas."""
     return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
 
 
-def _by_tiktoken(tokenizer: Tokenizer, pieces: list[bytes]) -> "pa.Array":
+def _by_tiktoken(tokenizer: Tokenizer, pieces: list[bytes]) -> tuple[bytes, np.ndarray]:
     # No piece holds the marker, which has a cut inside it, so the marker can stand between pieces.
     # Decoding drops the separator, and what is left of a character that a split went through.
     joined = MARKER.encode().join([*pieces, b""]).decode(errors="ignore")
@@ -129,13 +169,13 @@ def _by_tiktoken(tokenizer: Tokenizer, pieces: list[bytes]) -> "pa.Array":
         at = pieces.index(SEPARATOR)
         keep[marks[at]], lengths[at] = True, 1
     kept = ids[keep].astype(token_type(tokenizer.vocab_size))
-    return _as_array(kept, kept.itemsize * np.concatenate([[0], np.cumsum(lengths)]))
+    return kept.tobytes(), kept.itemsize * np.concatenate([[0], np.cumsum(lengths)])
 
 
-def _by_library(tokenizer: FileTokenizer, known: dict[bytes, bytes], pieces: list[bytes]) -> "pa.Array":
+def _by_library(tokenizer: FileTokenizer, known: dict[bytes, bytes], pieces: list[bytes]) -> tuple[bytes, np.ndarray]:
     """This library is slow enough to be worth keeping the `known` words from one batch to the next."""
-    encoded = list(map(known.get, pieces))
-    new = [at for at, ids in enumerate(encoded) if ids is None]
+    encoded = [known.get(piece, b"") for piece in pieces]
+    new = [at for at, ids in enumerate(encoded) if not ids]
     added = b" " if tokenizer.prepends_space else b""  # which in mid-document stands for the piece's own
     texts = [pieces[at].removeprefix(added).decode(errors="ignore") for at in new]
     kind = token_type(tokenizer.vocab_size).char
@@ -144,4 +184,4 @@ def _by_library(tokenizer: FileTokenizer, known: dict[bytes, bytes], pieces: lis
         encoded[at] = packed = array(kind, [tokenizer.end_of_text, *ids] if piece[:1] == SEPARATOR else ids).tobytes()
         if len(piece) <= LONGEST_KNOWN and len(known) < MOST_KNOWN:
             known[piece] = packed
-    return pa.array(encoded, pa.large_binary())
+    return b"".join(encoded), np.cumsum([0, *map(len, encoded)])

@@ -25,6 +25,8 @@ from .sources import Text, find_splits, find_text, given_shards
 from .stdlib import stdlib_files
 from .tokenizer import Tokenizer
 
+MOST_OVERLAP = 0.02  # twice what a split of one source leaves
+
 
 def open_corpus(
     config: DataConfig, seq_len: int, train_tokens: int, say: Say, summary: Mapping[str, Any] | None = None
@@ -73,6 +75,11 @@ def open_corpus(
     corpus = sources[0]
     if sources[1:]:
         corpus = Mixture(sources, [weights[n] for n in used], *opened([shard for n in used for shard in splits[n][0]]))
+    if held_out[1:] and not summary and corpus.val_overlap > MOST_OVERLAP:
+        say(
+            f"{corpus.val_overlap:.0%} of the validation tokens are in the training text, so the loss will look too "
+            "good; give entries of data.source that share no text, or set data.val_source"
+        )
     corpus.skipped_rows = -(-config.skip_tokens // seq_len)
     return corpus
 

@@ -1,7 +1,8 @@
 """Places where a text can be cut without changing its tokens. A `Cut` gives their offsets, with 0 and the length."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,12 +33,14 @@ def before_punctuation(text: bytearray) -> np.ndarray:
     return _offsets(starts)
 
 
-def around_words(text: bytearray) -> np.ndarray:
+def around_words(text: bytearray, lone_digits: bool = False) -> np.ndarray:
     """Where GPT-2's pattern starts a token whatever comes before and after, and around each separator."""
     byte = np.frombuffer(text, np.uint8)
     letter, separator = _is_letter(byte), byte == SEPARATOR[0]
     blank = (byte == 32) | (byte == 10)
     starts = letter[:-1] & ~letter[1:] & (byte[1:] < 128)  # after a word
+    if lone_digits:  # a run of blanks before a digit stays whole
+        blank[:-1] &= ((byte[1:] - np.uint8(48)) > 9) & (byte[1:] < 128)
     starts[:-1] |= blank[1:-1] & ~_may_be_blank(byte[2:])  # before a run's last blank, which GPT-2 parts from the rest
     return _offsets(starts | separator[:-1] | separator[1:])
 
@@ -53,6 +56,10 @@ def last_word_end(text: bytes | bytearray) -> int:
 def last_pause(text: bytearray) -> int:
     """The safest place for a tokenizer of any kind: before a document, or else a space, or else at a word's end."""
     return max(0, text.rfind(SEPARATOR)) or int(before_spaces(text)[-2]) or last_word_end(text)
+
+
+def slices(data: bytes, offsets: Iterable[int]) -> list[bytes]:
+    return [data[start:stop] for start, stop in pairwise(offsets)]
 
 
 def _lone_spaces(byte: np.ndarray) -> np.ndarray:

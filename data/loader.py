@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +87,16 @@ class Corpus:
         """A fingerprint of the text that validation scores, or that its first `targets` spell, and its bytes."""
         return text_facts(self._val[: targets and targets + 1], self.tokenizer, self._byte_scale)
 
-    def facts(self) -> dict[str, Any]:
-        """What a run's summary records. `val_overlap` is the share of scored tokens in passages that training holds."""
-        val, total = self._val[:SEARCHED_VAL], sum(shard.tokens for shard in self._shards)
+    @cached_property
+    def val_overlap(self) -> float:
+        """The share of scored tokens in passages that training holds."""
+        total = sum(shard.tokens for shard in self._shards)
         searched = [shard.part(0, shard.tokens * min(total, SEARCHED_TRAIN) // total) for shard in self._shards]
-        copies = Passages(val, self._config.vocab_size - 1).copies(searched)
+        copies = Passages(self._val[:SEARCHED_VAL], self._config.vocab_size - 1).copies(searched)
+        return round(float(np.mean(copies > 0)), 4)
+
+    def facts(self) -> dict[str, Any]:
+        """What a run's summary records."""
         whole_vocabulary = self._config.vocab_size == GPT2_VOCAB_SIZE and int(self._val.max()) >= GPT2_LAST_IDS
         known = self._digest or whole_vocabulary or self._config.tokenizer != GPT2
         text, size = self.val_text() if known and self.tokenizer.at_hand() else (None, None)
@@ -101,10 +106,10 @@ class Corpus:
             "val_text_fingerprint": text,
             "train_fingerprint": self.train_fingerprint,
             "val_fingerprint": self.val_fingerprint,
-            "val_overlap": round(float(np.mean(copies > 0)), 4),
+            "val_overlap": self.val_overlap,
             "val_overlap_searched": {  # as shares of each, from the start of each shard
-                "train": min(1.0, SEARCHED_TRAIN / total),
-                "val": len(val) / len(self._val),
+                "train": min(1.0, SEARCHED_TRAIN / sum(shard.tokens for shard in self._shards)),
+                "val": min(1.0, SEARCHED_VAL / len(self._val)),
             },
             "tokenizer": self.tokenizer.fingerprint if known else None,
             "data_format": self._format,

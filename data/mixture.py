@@ -24,10 +24,10 @@ class Mixture(Corpus):
         self._counts = np.bincount(self._order)
         # How many rows each source gives in a period before each place in it.
         self._before = [np.cumsum(self._order == n) - (self._order == n) for n in range(len(sources))]
-        self.shares = (self._counts / PERIOD).tolist()
+        shares = (self._counts / PERIOD).tolist()
         # Until the first source runs out.
-        self.rows_per_pass = int(min(s.rows_per_pass / share for s, share in zip(sources, self.shares, strict=True)))
-        self.train_fingerprint = json_digest([[s.train_fingerprint for s in sources], self.shares])[:16]
+        self.rows_per_pass = int(min(s.rows_per_pass / share for s, share in zip(sources, shares, strict=True)))
+        self.train_fingerprint = json_digest([[s.train_fingerprint for s in sources], shares])[:16]
 
     def train_rows(self, first: int, count: int, seed: int) -> np.ndarray:
         first += self.skipped_rows

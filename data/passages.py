@@ -25,7 +25,7 @@ def window_tokens(end_of_text: int) -> int:
 
 def is_text(tokens: np.ndarray, end_of_text: int, blanks: tuple[int, ...] = BLANKS) -> np.ndarray:
     """Which tokens are not `blanks`."""
-    return reduce(operator.iand, (tokens != blank for blank in blanks if blank < end_of_text))
+    return reduce(operator.iand, (tokens != b for b in blanks if b < end_of_text), np.ones(len(tokens), bool))
 
 
 class Passages:

@@ -5,6 +5,7 @@ __lazy_modules__ = ["filelock", "tqdm"]
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -46,11 +47,12 @@ from .shards import (
 )
 from .sources import Text, find_splits, refuse_unused_column
 from .tokenizer import Tokenizer
-from .tokenizer_file import read_tokenizer
+from .tokenizer_file import FileTokenizer, read_tokenizer
 
 # Validation comes from this many tokens at the start of an hf: stream, however much more of it a run needs.
 STREAM_WINDOW = 1 << 24
 BYTES_PER_TOKEN = 5  # read from a stream for another tokenizer than GPT-2's. Few get more out of a token
+MOST_SCALE = 1.25  # bytes of text for each that its tokens spell, past which the user is told
 MIN_UNSEEN = 128  # validation tokens that must be left once shared passages are gone
 
 
@@ -74,16 +76,18 @@ def write_folder(
     recoded = config.tokenizer != GPT2
     tokenizer = Tokenizer(BYTES_VOCAB_SIZE) if config.tokenizer == TRAIN else open_tokenizer(config)
     if recoded:
-        tokenizer.encode("")  # a fault in it is reported before the text is read
+        if isinstance(tokenizer, FileTokenizer) and not tokenizer.for_tiktoken:
+            tokenizer.encode("")  # a fault in it is reported before the text is read
         stream_limit = stream_limit and stream_limit * BYTES_PER_TOKEN
     stray = (out / TOKENIZER_FILE).exists() and not holds_shards(out)
     if stray and read_tokenizer(str(out)).fingerprint != tokenizer.fingerprint:
         raise DataError(f"{out} holds another {TOKENIZER_FILE}, which would pass for the shards' own; use a new folder")
     with _staged(out) as stage:
+        known: dict[bytes, bytes] = {}
 
         def write(split: str, blocks: Iterable[np.ndarray]) -> list[Shard]:
             if recoded:
-                blocks = _progress(encode_stream(as_text(blocks), tokenizer))
+                blocks = _progress(encode_stream(as_text(blocks), tokenizer, known))
             return write_shards(stage, split, _hashed(blocks, digests[split]), token_type(tokenizer.vocab_size))
 
         first = Tokenizer(BYTES_VOCAB_SIZE) if recoded else tokenizer
@@ -106,6 +110,10 @@ def write_folder(
             tokenizer.save(stage)
             size = sum(int((block != first.end_of_text).sum()) for block in read_whole([scored]))
             scale = round(size / max(1, spelt_size(read_whole(val_shards), tokenizer)), 6)
+            if scale > MOST_SCALE:
+                say(
+                    f"{tokenizer.name} drops or does not know much of this text: its tokens spell {1 / scale:.0%} of it"
+                )
             about = {"tokenizer": tokenizer.fingerprint, "end_of_text": tokenizer.end_of_text, "byte_scale": scale}
         write_manifest(stage, tokenizer.vocab_size, train_shards + val_shards, recorded, **about)
     return counts
@@ -164,7 +172,8 @@ def _staged(out: Path) -> Iterator[Path]:
                 yield stage
                 # The manifest goes first: while a shard that it lists is missing, readers refuse the folder.
                 shards = [*shard_paths(stage, "train"), *shard_paths(stage, "val")]
-                for path in [stage / MANIFEST, *stage.glob(TOKENIZER_FILE), *shards]:
+                copy = [] if (out / TOKENIZER_FILE).exists() else stage.glob(TOKENIZER_FILE)  # the user's own stays
+                for path in [stage / MANIFEST, *copy, *shards]:
                     path.rename(out / path.name)
             finally:
                 shutil.rmtree(stage.parent, ignore_errors=True)
@@ -191,7 +200,17 @@ def _hashed(blocks: Iterable[np.ndarray], digest: "hashlib._Hash") -> Iterator[n
 
 
 def _progress(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as bar:
+    """A bar appears after a second, if there is more to come. A short text does not wait for tqdm to start."""
+    blocks, due, count = iter(blocks), time.monotonic() + 1, 0
+    for block in blocks:
+        slow = count and time.monotonic() > due
+        count += len(block)
+        yield block
+        if slow:
+            break
+    else:
+        return
+    with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False, initial=count) as bar:
         for block in blocks:
             bar.update(len(block))
             yield block

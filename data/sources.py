@@ -94,7 +94,7 @@ def read_tokens(config: DataConfig, tokenizer: Tokenizer, say: Say, limit: int |
 def text_bytes(config: DataConfig, tokenizer: Tokenizer, tokens: np.ndarray, whole: bool) -> int:
     """The size of the text that `read_tokens` made these of. A tokenizer that changes it spells another size."""
     size = spelt_size([tokens], tokenizer)
-    if tokenizer.for_tiktoken:
+    if tokenizer.is_lossless():
         return size
     text = read_tokens(config, raw := Tokenizer(BYTES_VOCAB_SIZE), lambda _: None, None if whole else 2 * size + 1024)
     spelt = size if whole else spelt_size(encode_stream(as_text([text]), tokenizer), tokenizer)

@@ -7,15 +7,18 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+import numpy as np
 import tiktoken
+from huggingface_hub import constants
 
 from .cache import cache_folder
 from .config import BYTES_VOCAB_SIZE, GPT2, GPT2_VOCAB_SIZE, MAX_VOCAB_SIZE, TOKENIZER_FILE, DataError, check_vocab_size
+from .cuts import slices
 
 MARKER = "<|endoftext|>"
 GPT2_REPO = "openai-community/gpt2"
@@ -27,7 +30,8 @@ PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s++$|
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 BYTE_ORDER = _VISIBLE + sorted(set(range(256)) - set(_VISIBLE))
 LETTERS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
-_LETTER_TO_BYTE = dict(zip(map(ord, LETTERS), BYTE_ORDER, strict=True))
+_BYTE_OF_LETTER = np.full(512, ord("?"), np.uint8)
+_BYTE_OF_LETTER[[*map(ord, LETTERS)]] = BYTE_ORDER
 
 
 class Tokenizer:
@@ -37,6 +41,7 @@ class Tokenizer:
     """
 
     adds_space = False  # before each document
+    pattern = PATTERN
 
     def __init__(self, vocab_size: int = GPT2_VOCAB_SIZE, refusal: str = "") -> None:
         check_vocab_size(vocab_size, MAX_VOCAB_SIZE)
@@ -67,8 +72,12 @@ class Tokenizer:
         return self.vocab_size <= GPT2_VOCAB_SIZE and (
             self.vocab_size == BYTES_VOCAB_SIZE
             or (cache_folder() / "merges.txt").is_file()
-            or isinstance(hub.try_to_load_from_cache(GPT2_REPO, "merges.txt"), str)
+            or _downloaded(GPT2_REPO, "merges.txt") is not None
         )
+
+    def is_lossless(self) -> bool:
+        """Whether its tokens are known to spell exactly the text that they were made of."""
+        return True
 
     def settings(self) -> dict[str, Any]:
         """The keys under `data` that name it in a folder where it is saved."""
@@ -87,10 +96,6 @@ class Tokenizer:
             merges = (folder / "merges.txt").read_text(encoding="utf-8").splitlines()[1:]
         except (OSError, UnicodeError) as error:
             raise DataError(f"{folder} holds no tokenizer: {error}") from None
-        return cls.of_merges(merges)
-
-    @classmethod
-    def of_merges(cls, merges: list[str]) -> "Tokenizer":
         tokenizer = cls(BYTES_VOCAB_SIZE + len(merges))
         tokenizer._merges = merges
         return tokenizer
@@ -101,24 +106,19 @@ class Tokenizer:
         return GPT2
 
     @cached_property
-    def for_tiktoken(self) -> "Tokenizer | None":
-        """The same tokenizer as merges over GPT-2's bytes and words, if it is that. tiktoken can then run it."""
-        return self
-
-    @cached_property
     def spec(self) -> dict[str, Any]:
         """What a tokenizer.json holds."""
         return gpt2_spec(self._merges)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
-        return [*map(from_letters, _spellings(self._merges))]
+        return from_letters(_spellings(self._merges))
 
     @cached_property
     def encoding(self) -> "tiktoken.Encoding":
         return tiktoken.Encoding(
             f"gpt2-{self.vocab_size}",
-            pat_str=PATTERN,
+            pat_str=self.pattern,
             mergeable_ranks={token: rank for rank, token in enumerate(self.token_bytes[:-1])},
             special_tokens={MARKER: self.end_of_text},
         )
@@ -148,8 +148,9 @@ def as_gpt2(tokenizer: Tokenizer, cut: bool) -> Tokenizer | None:
     return gpt2 if whole or (cut and gpt2.spec == tokenizer.spec) else None
 
 
-def from_letters(spelling: str) -> bytes:
-    return spelling.translate(_LETTER_TO_BYTE).encode("latin-1", "replace")
+def from_letters(spellings: list[str]) -> list[bytes]:
+    letters = np.frombuffer("".join(spellings).encode("utf-32-le", "replace"), "<u4")
+    return slices(_BYTE_OF_LETTER.take(letters, mode="clip").tobytes(), accumulate(map(len, spellings), initial=0))
 
 
 def added_token(end_of_text: int) -> dict[str, Any]:
@@ -190,10 +191,20 @@ def _gpt2_merges() -> list[str]:
 
 def hub_file(repo: str, name: str, advice: str) -> Path:
     """A file of a Hugging Face model, from the client's cache if it is there."""
+    if cached := _downloaded(repo, name):
+        return cached
     try:
-        if isinstance(cached := hub.try_to_load_from_cache(repo, name), str):
-            return Path(cached)
         hub.get_hf_file_metadata(hub.hf_hub_url(repo, name))  # offline, fails at once; a download retries
         return Path(hub.hf_hub_download(repo, name))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
         raise DataError(f"cannot download {name} of {repo} ({type(error).__name__}); {advice}") from None
+
+
+def _downloaded(repo: str, name: str) -> Path | None:
+    """By the documented layout of the client's cache. Its own look-up imports an HTTP library, for 0.15 s."""
+    folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+    try:
+        path = folder / "snapshots" / (folder / "refs" / "main").read_text() / name
+    except OSError:
+        return None
+    return path if path.is_file() else None

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .cache import json_digest, stamp
-from .config import BYTES_VOCAB_SIZE, GPT2, HUB_PREFIX, TOKENIZER_FILE, DataError, local_path
-from .tokenizer import MARKER, Tokenizer, added_token, from_letters, gpt2_spec, hub_file
+from .config import GPT2, HUB_PREFIX, TOKENIZER_FILE, DataError, local_path
+from .ranked import Ranked, ranked
+from .tokenizer import MARKER, Tokenizer, added_token, from_letters, hub_file
 
 if TYPE_CHECKING:
     import tokenizers
@@ -47,12 +48,8 @@ class FileTokenizer(Tokenizer):
         return json_digest(json.dumps(parts, sort_keys=True))
 
     @cached_property
-    def for_tiktoken(self) -> Tokenizer | None:
-        model = self.spec["model"]
-        if model.keys() != {"type", "vocab", "merges"} or self.vocab_size != BYTES_VOCAB_SIZE + len(model["merges"]):
-            return None
-        merges = [" ".join(pair) for pair in model["merges"]]
-        return Tokenizer.of_merges(merges) if self.spec == gpt2_spec(merges) else None
+    def for_tiktoken(self) -> Ranked | None:
+        return ranked(self.spec, self.end_of_text)
 
     @cached_property
     def library(self) -> "tokenizers.Tokenizer":
@@ -62,6 +59,9 @@ class FileTokenizer(Tokenizer):
             library = tokenizers.Tokenizer.from_str(json.dumps(self.spec))
         except Exception as error:  # the library raises no narrower class
             raise DataError(f"tokenizers {tokenizers.__version__} cannot read {self.name}: {error}") from None
+        for token in self.spec["added_tokens"]:
+            if not token["special"] and (used := library.token_to_id(token["content"])) != token["id"]:
+                raise DataError(f"{self.name} gives {token['content']!r} the id {token['id']}; change that to {used}")
         library.encode_special_tokens = True  # which takes them as text
         return library
 
@@ -86,12 +86,12 @@ class FileTokenizer(Tokenizer):
         steps = {step["type"]: step for step in _steps(self.spec.get("decoder") or self.spec.get("pre_tokenizer"))}
         model = self.spec["model"]
         if "ByteLevel" in steps:
-            spelt = list(map(from_letters, pieces))
+            spelt = from_letters(pieces)
         elif prefix := model.get("continuing_subword_prefix"):
             spelt = [
                 (piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}").encode() for piece in pieces
             ]
-        elif "vocab" in model and model.get("type") == "WordLevel" and {"Whitespace", "WhitespaceSplit"} & set(steps):
+        elif model.get("type") == "WordLevel" and {"Whitespace", "WhitespaceSplit"} & set(steps):
             spelt = [f" {piece}".encode() for piece in pieces]
         else:
             space = model.get("end_of_word_suffix") or steps.get("Metaspace", {}).get("replacement", "▁")
@@ -107,6 +107,9 @@ class FileTokenizer(Tokenizer):
 
     def at_hand(self) -> bool:
         return True
+
+    def is_lossless(self) -> bool:
+        return self.for_tiktoken is not None and bool(self.for_tiktoken.ids.min() >= 0)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"tokenizer": TOKENIZER_FILE}

@@ -1,10 +1,13 @@
 """Turn text into shards in the speedrun's format, named *_train_*.bin and *_val_*.bin."""
 
+import gc
+import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpt_speedrun.data import DataConfig, prepare, settled
 from gpt_speedrun.data.config import GPT2, TOKENIZER_FILE, TRAIN
+from gpt_speedrun.data.shards import MANIFEST
 from gpt_speedrun.harness.files import user_path
 
 TRAINED_VOCAB_SIZE = 8192
@@ -40,6 +43,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    gc.set_threshold(200_000)  # a tokenizer is many small objects, and none of them is garbage
     config = DataConfig(
         args.source, args.val, text_column=args.text_column, encoding=args.encoding, tokenizer=args.tokenizer
     )
@@ -52,4 +56,5 @@ def run(args: Namespace) -> None:
     train, val = prepare(config, out := user_path(args.out), print, args.stream_tokens)
     print(f"wrote {train:,} training and {val:,} validation tokens to {args.out}")
     if (out / TOKENIZER_FILE).exists():
-        print(f"their tokenizer, of {settled(DataConfig(str(out))).vocab_size:,} ids, is {args.out / TOKENIZER_FILE}")
+        size = json.loads((out / MANIFEST).read_bytes())["vocab_size"]
+        print(f"their tokenizer, of {size:,} ids, is {args.out / TOKENIZER_FILE}")

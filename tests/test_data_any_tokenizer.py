@@ -5,6 +5,7 @@ import shutil
 import struct
 from functools import cache
 from itertools import count, islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from gpt_speedrun.configs import schema
 from gpt_speedrun.data import DataConfig, DataError, Tokenizer, bulk, cuts, open_corpus, prepare
 from gpt_speedrun.data.shards import open_shard
 from gpt_speedrun.data.stdlib import read_stdlib
+from gpt_speedrun.data.tokenizer import gpt2_spec
 from gpt_speedrun.data.tokenizer_file import FileTokenizer, read_tokenizer
 from gpt_speedrun.scripts import export
 
@@ -113,9 +115,39 @@ def test_batches_and_remembered_words_change_no_id(kind, monkeypatch):
     documents = [part[1:9000].decode() for part in islice(read_stdlib("val"), 3)] + [chinese(50), chinese(51)]
     if kind not in ("phrases", "added"):  # these cannot be cut anywhere, so a batch holds whole documents
         monkeypatch.setattr(bulk, "BATCH_BYTES", 700)
+        monkeypatch.setattr(bulk, "ARROW_BYTES", 700)  # so that batches go both ways
         assert bulk._finest_cut(ours(kind)) is not cuts.before_documents
     expected = [token for document in documents for token in (ours(kind).end_of_text, *ours(kind).encode(document))]
     assert encode_all(documents, ours(kind)) == expected
+
+
+def test_tiktoken_runs_only_plain_byte_level_bpe():
+    assert [kind for kind in KINDS if ours(kind).for_tiktoken] == ["gpt2", "digits"]
+    text = "a  1 \n\n2\n ²  3x 45\n\n٣"
+    for each in text, text + "  \U00011de0's":  # a digit since Unicode 17
+        assert encode_all([each], ours("digits"))[1:] == library("digits").encode(each).ids
+
+
+@given(pairs=st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), max_size=6), text=st.text("ab", min_size=1))
+def test_tiktoken_runs_merges_just_if_it_would_follow_them(pairs, text):
+    made, merges = ["a", "b"], []
+    for left, right in ((made[a % len(made)], made[b % len(made)]) for a, b in pairs):
+        if left + right not in made:
+            made.append(left + right)
+            merges.append(f"{left} {right}")
+    tokenizer = FileTokenizer(gpt2_spec(merges), "edited")
+    assert bool(tokenizer.for_tiktoken) == all(len(ids) == 1 for ids in tokenizer.encode_each(made))
+    with mock.patch.object(bulk, "_finest_cut", lambda _: cuts.before_documents):
+        assert encode_all([text], tokenizer)[1:] == tokenizer.encode(text)
+
+
+def test_a_byte_that_has_no_id_is_left_to_the_library():
+    spec = gpt2_spec(["a b"])
+    del spec["model"]["vocab"]["c"]
+    spec["model"]["vocab"]["cc"] = 66
+    tokenizer = FileTokenizer(spec, "lacking")
+    assert tokenizer.for_tiktoken and not tokenizer.is_lossless()
+    assert encode_all(["acb", "b"], tokenizer) == [257, 256, 257, 65]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "added"])
@@ -157,7 +189,9 @@ def test_a_file_that_is_no_tokenizer_is_named(tmp_path, text, content):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_trained_tokenizer_is_the_librarys_on_the_training_text_alone(tmp_path, text):
+@pytest.mark.parametrize("arrow_bytes", [0, bulk.ARROW_BYTES])
+def test_a_trained_tokenizer_is_the_librarys_on_the_training_text_alone(tmp_path, text, monkeypatch, arrow_bytes):
+    monkeypatch.setattr(bulk, "ARROW_BYTES", arrow_bytes)
     (tmp_path / "val.txt").write_text("鹦鹉鹦鹉 zebra " * 200, encoding="utf-8")
     prepare(DataConfig(text, str(tmp_path / "val.txt"), 400, tokenizer="train"), tmp_path / "out", print)
     expected = tokenizers.ByteLevelBPETokenizer()
@@ -167,6 +201,32 @@ def test_a_trained_tokenizer_is_the_librarys_on_the_training_text_alone(tmp_path
     assert tokens(tmp_path / "out", "train") == [
         t for seed in range(40) for t in (399, *made.encode(chinese(seed)).ids)
     ]
+
+
+def test_a_tokenizer_of_a_few_characters_works_and_its_losses_are_told(tmp_path, text):
+    tokenizers.Tokenizer(models.BPE({c: n for n, c in enumerate("the modl's42")}, [])).save(
+        name := f"{tmp_path}/t.json"
+    )
+    said = []
+    assert open_corpus(DataConfig(text, tokenizer=name), 8, 8, said.append).facts()["val_bytes"]
+    assert "drops or does not know" in said[-1]
+
+
+def test_an_added_token_that_the_library_would_renumber_is_refused():
+    spec = gpt2_spec([])
+    spec["added_tokens"].append(spec["added_tokens"][0] | {"id": 300, "content": "the", "special": False})
+    with pytest.raises(DataError, match="gives 'the' the id 300; change that to 257"):
+        FileTokenizer(spec, "edited").encode("the")
+
+
+def test_the_users_own_tokenizer_file_is_not_rewritten(tmp_path, text):
+    (out := tmp_path / "model").mkdir()
+    spec = json.loads(library("gpt2").to_str())
+    spec["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    (out / "tokenizer.json").write_text(json.dumps(spec))
+    prepare(DataConfig(text, tokenizer=str(out)), out, print)
+    assert json.loads((out / "tokenizer.json").read_text()) == spec
+    assert load(out, tokenizer=str(out)).end_of_text == 0
 
 
 def test_every_tokenizer_holds_out_the_text_that_bytes_do(tmp_path, text):

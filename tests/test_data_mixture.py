@@ -72,6 +72,12 @@ def test_validation_takes_from_each_source_alike_whatever_the_weights(sources):
     assert mixed(sources, [1, 1, 1], val_source=sources[2]).val_rows()[0][0, 0] == 25000
 
 
+def test_a_source_that_trains_on_anothers_validation_text_is_told(sources, tmp_path):
+    said = []
+    mixed([sources[0], str(write(tmp_path, [range(5000, 6000)], [range(9000, 10000)]))], [1, 1], say=said.append)
+    assert "% of the validation tokens are in the training text" in said[0]
+
+
 @pytest.mark.parametrize("weights", [[1, 1], [1, -1, 1], [0, 0, 0], [], [1, 1, float("nan")]], ids=str)
 def test_weights_that_do_not_fit_are_refused(sources, weights):
     with pytest.raises(DataError, match="one for each of the 3"):

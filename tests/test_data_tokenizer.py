@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tiktoken
@@ -16,6 +17,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from gpt_speedrun.data import DataError, Tokenizer, bulk
 from gpt_speedrun.data.stdlib import read_stdlib
+from gpt_speedrun.data.tokenizer import GPT2_REPO, _downloaded
 
 tokenizer = cache(Tokenizer)
 WHITESPACE = [chr(code) for code in range(0x3001) if chr(code).isspace()]
@@ -58,7 +60,9 @@ def test_bulk_encoding_matches_tiktoken(vocab_size, documents):
     encoded = [reference(vocab_size).encode_ordinary(text) for text in documents]
     assert [tokenizer(vocab_size).encode(text) for text in documents] == encoded
     expected = [token for ids in encoded for token in (vocab_size - 1, *ids)]
-    assert encode_all([bulk.SEPARATOR + text.encode() for text in documents], vocab_size) == expected
+    for arrow_bytes in 0, bulk.ARROW_BYTES:
+        with mock.patch.object(bulk, "ARROW_BYTES", arrow_bytes):
+            assert encode_all([bulk.SEPARATOR + text.encode() for text in documents], vocab_size) == expected
 
 
 @settings(max_examples=200, deadline=None)
@@ -92,6 +96,12 @@ def test_a_saved_tokenizer_loads_without_the_download(tmp_path, vocab_size):
         assert loaded.encode("the other naïve") == tokenizer(vocab_size).encode("the other naïve")
     vocab = json.loads((tmp_path / "vocab.json").read_text())
     assert (len(vocab), vocab["!"], vocab["Ġ"], vocab["<|endoftext|>"]) == (vocab_size, 0, 220, vocab_size - 1)
+
+
+def test_a_download_is_found_where_the_hubs_client_finds_it():
+    tokenizer(50257).encode("")
+    assert str(_downloaded(GPT2_REPO, "merges.txt")) == huggingface_hub.try_to_load_from_cache(GPT2_REPO, "merges.txt")
+    assert _downloaded(GPT2_REPO, "none") is _downloaded("no/model", "merges.txt") is None
 
 
 OFFLINE = """

@@ -1,26 +1,25 @@
-"""Time `sample` and `eval` beside `transformers`, as whole processes, on a little text and on much.
+"""Time `sample`, `eval`, fine-tuning and `export` beside `transformers`, as whole processes.
 
 Both sides read the same folder and compute in fp32. Sampling is greedy, so that they must write the same text.
 """
 
 import argparse
 import json
-import math
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from gpt_speedrun.bench._peer_transformers import ROW
 from gpt_speedrun.harness.errors import UsageError
 
 SPEEDRUN = [sys.executable, "-m", "gpt_speedrun.scripts"]
-PEER = [
-    sys.executable,
-    "-P",
-    str(Path(__file__).with_name("_peer_transformers.py")),
-]  # or our kernels.py would hide theirs
+# Without -P, our kernels.py would hide theirs.
+PEER = [sys.executable, "-P", str(Path(__file__).with_name("_peer_transformers.py"))]
 SMALL, PROMPT = "small", "import os"
+TUNING = [f"train.batch_tokens={ROW}", f"data.val_tokens={ROW}", "train.val_every=0", "train.precision=fp32"]
 SMALL_RUN = ["baselines/llama_cpu", "train.seq_len=1024", "train.steps=40", "data.val_tokens=1024"]
 
 
@@ -33,6 +32,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--sample", type=int, nargs="*", default=[20, 900], metavar="N", help="tokens to write")
     parser.add_argument("--eval", type=int, nargs="*", default=[1024, 32768], metavar="N", help="tokens to score")
+    parser.add_argument("--tune", type=int, nargs="*", default=[2, 16], metavar="N", help=f"steps of {ROW} tokens")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="the best of so many counts (default: 3)")
 
 
@@ -44,11 +44,38 @@ def timed(*command: object) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
+def commands(model: str, task: str, tokens: int, text: Path, out: Path) -> tuple[list[object], list[object]]:
+    """Ours and the peer's."""
+    run = [f"train.init_from={model}", f"data.source={text}", f"train.steps={tokens // ROW}", f"run.dir={out}"]
+    tasks: dict[str, tuple[list[object], list[object]]] = {
+        "sample": (["sample", model, "--prompt", PROMPT, "--temperature", 0, "--tokens", tokens], [PROMPT]),
+        "eval": (["eval", model, "--text", text, "--json", "--limit", tokens], [text]),
+        "tune": (["train", *run, *TUNING, "wandb.mode=disabled"], [text, out]),
+        "export": (["export", model, "--format", "hf", "--out", out], ["", out]),
+    }
+    ours, theirs = tasks[task]
+    return [*SPEEDRUN, *ours], [*PEER, model.removeprefix("hf:"), task, tokens, *theirs]
+
+
+def same(task: str, ours: str, theirs: str) -> str:
+    if task not in ("sample", "eval"):
+        return "not compared"
+    agree = ours == theirs if task == "sample" else abs(json.loads(ours)["loss"] - float(theirs)) < 1e-4
+    return "yes" if agree else "no"
+
+
 def run(args: argparse.Namespace) -> None:
     print(f"{'model':<28}{'task':<8}{'tokens':>8}{'ours':>10}{'transformers':>14}{'ratio':>8}  same result")
+    counts = {"sample": args.sample, "eval": args.eval, "tune": [ROW * steps for steps in args.tune], "export": [0]}
     with tempfile.TemporaryDirectory() as scratch:
-        code, text = Path(argparse.__file__).read_text(encoding="utf-8"), Path(scratch, "text.txt")
-        text.write_text(code * math.ceil(8 * max(args.eval, default=1) / len(code)), encoding="utf-8")
+        text, out = Path(scratch, "text.txt"), Path(scratch, "out")
+        code = "".join(file.read_text(encoding="utf-8") for file in sorted(Path(argparse.__file__).parent.glob("*.py")))
+        text.write_text(code[: 8 * max([8 * ROW, *args.eval, *counts["tune"]])], encoding="utf-8")
+
+        def afresh(command: list[object]) -> tuple[float, str]:
+            shutil.rmtree(out, ignore_errors=True)
+            return timed(*command)
+
         for label in args.models:
             model = f"{scratch}/{SMALL}" if label == SMALL else label
             if label == SMALL:
@@ -56,12 +83,9 @@ def run(args: argparse.Namespace) -> None:
                     *SPEEDRUN, "train", *SMALL_RUN, "train.compile=false", "wandb.mode=disabled", f"run.dir={model}.run"
                 )
                 timed(*SPEEDRUN, "export", f"{model}.run", "--out", model, "--format", "hf")
-            for task, tokens in [*(("sample", n) for n in args.sample), *(("eval", n) for n in args.eval)]:
-                options = ["--prompt", PROMPT, "--temperature", 0, "--tokens"]
-                options = options if task == "sample" else ["--text", text, "--json", "--limit"]
-                sides = [*SPEEDRUN, task, model, *options], [*PEER, model.removeprefix("hf:"), task, options[1]]
-                rounds = [[timed(*side, tokens) for side in sides] for _ in range(max(1, args.repeats))]
+            for task, tokens in [(name, size) for name, sizes in counts.items() for size in sizes]:
+                sides = commands(model, task, tokens, text, out)
+                rounds = [list(map(afresh, sides)) for _ in range(max(1, args.repeats))]
                 (ours, result), (theirs, wanted) = map(min, zip(*rounds, strict=True))
-                same = result == wanted if task == "sample" else abs(json.loads(result)["loss"] - float(wanted)) < 1e-4
-                figures = f"{tokens:>8,}{ours:>8.2f} s{theirs:>12.2f} s{theirs / ours:>7.2f}x"
-                print(f"{label:<28}{task:<8}{figures}  {'yes' if same else 'no'}", flush=True)
+                figures = f"{tokens or '':>8}{ours:>8.2f} s{theirs:>12.2f} s{theirs / ours:>7.2f}x"
+                print(f"{label:<28}{task:<8}{figures}  {same(task, result, wanted)}", flush=True)

@@ -39,7 +39,9 @@ class Undrawn(TorchFunctionMode):
     """Skips drawing first values, which takes longer than reading the weights that replace them."""
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
-        return args[0] if func is Tensor.normal_ else func(*args, **kwargs or {})
+        if func in (Tensor.normal_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 def load(name: str | Path, device: str | None = None, command: str = "eval") -> Trained:

@@ -162,7 +162,8 @@ class Diagnostics:
 def _watched(shard: Shard, role: str) -> Tensor:
     """The weights that a gain is taken from. Reading all of a table or the head would slow the step."""
     weights = _moving(shard, WATCHED_ROWS)
-    return weights if role in ("hidden", "vector") else weights[:: max(1, len(weights) // WATCHED_ROWS)]
+    whole = role in ("hidden", "vector") or len(weights) <= WATCHED_ROWS
+    return weights if whole else weights[:: len(weights) // WATCHED_ROWS]
 
 
 def _moving(shard: Shard, most: int | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt_speedrun.configs.origin import HF_CONFIG, OWN_CODE, PROBE
-from gpt_speedrun.configs.trained import Trained
+from gpt_speedrun.configs.trained import Trained, Undrawn
 from gpt_speedrun.data.config import TOKENIZER_FILE
 from gpt_speedrun.harness import probe
 from gpt_speedrun.harness.files import write_text
@@ -61,7 +61,8 @@ def as_their_class(model: GPT, ends: dict[str, Any]) -> Any:
         weights = their_weights(model, values["model_type"])
     except ModelError as error:
         return warn(f"{error}, so the export brings its own code")
-    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**values, **ends)).eval().requires_grad_(False)
+    with Undrawn():
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**values, **ends)).eval().requires_grad_(False)
     shapes = {name: tensor.shape for name, tensor in theirs.state_dict().items()}
     if all(shapes.get(name) == tensor.shape for name, tensor in weights.items()):
         theirs.load_state_dict(weights, strict=False)  # their other gains start at 1, and their other biases at 0

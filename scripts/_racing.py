@@ -96,6 +96,7 @@ class Launcher:
     lanes: "Lanes | None" = None  # if runs go side by side
     first: tuple[str, str] | None = None  # the first entry's name and validation fingerprint
     seen: dict[str, dict[str, str]] = field(default_factory=dict)  # the fingerprints of each source's data settings
+    opened: dict[str, "Fingerprints"] = field(default_factory=dict)  # so that configs with the same data open it once
     code: dict[Path, list[str]] = field(default_factory=dict)  # each source's fingerprint, and torch's version
     texts: dict[str, str] | None = None  # if bits per byte will do: the text that each validation fingerprint spells
 
@@ -105,10 +106,12 @@ class Launcher:
     def prepare(self, config: Config) -> Fingerprints:
         """Checks all that can be checked without a model, and prepares the data."""
         tokens = Plan(config.train, config.data.vocab_size, self.ranks).tokens(config.train.steps)
-        corpus = open_corpus(config.data, config.train.seq_len, tokens, tell)
-        if self.texts is not None and config.data.val_bytes:
-            self.texts[corpus.val_fingerprint], _ = corpus.val_text()
-        return corpus.train_fingerprint, corpus.val_fingerprint
+        if (asked := repr([config.data, config.train.seq_len, tokens])) not in self.opened:
+            corpus = open_corpus(config.data, config.train.seq_len, tokens, tell)
+            if self.texts is not None and config.data.val_bytes:
+                self.texts[corpus.val_fingerprint], _ = corpus.val_text()
+            self.opened[asked] = corpus.train_fingerprint, corpus.val_fingerprint
+        return self.opened[asked]
 
     def entry_in(self, source: Path, name: str, values: Mapping[str, Any], fingerprints: Fingerprints) -> Entry:
         """An entry for any copy of the source, from the settings and the data that its code made."""

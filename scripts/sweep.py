@@ -81,6 +81,7 @@ def whole_keys(words: Words) -> list[str]:
 
 
 def trial_entry(launcher: Launcher, configured: Configure, values: dict[str, str]) -> Entry:
+    launcher.opened.clear()  # so that an edit to the text stops the sweep before another trial is spent on it
     try:
         return launcher.entry(short_name(values), configured(values))
     except (SourceChanged, DataError, OSError):  # the data was in order when the sweep began

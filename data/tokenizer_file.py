@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .cache import json_digest, stamp
-from .config import GPT2, HUB_PREFIX, TOKENIZER_FILE, DataError, local_path
+from .config import GPT2, HUB_PREFIX, MAX_VOCAB_SIZE, TOKENIZER_FILE, DataError, local_path
 from .ranked import Ranked, ranked
 from .tokenizer import MARKER, Tokenizer, added_token, from_letters, hub_file
 
@@ -35,6 +35,9 @@ class FileTokenizer(Tokenizer):
             ids[marker] = max(ids.values()) + 1
             added.append(added_token(ids[marker]))
         self.end_of_text, self.vocab_size = ids[marker], max(ids.values()) + 1
+        if {*map(type, ids.values())} != {int} or min(ids.values()) < 0 or self.vocab_size > MAX_VOCAB_SIZE:
+            raise ValueError(f"its ids are not all whole numbers from 0 to {MAX_VOCAB_SIZE - 1:,}")
+        self._last = {step["type"]: step for step in _steps(spec.get("decoder") or spec.get("pre_tokenizer"))}
         self._pieces = {token: piece for piece, token in ids.items()}
         first = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
         self.prepends_space = any(step["type"] == "Prepend" for step in first)  # to any text, even one that has one
@@ -83,8 +86,7 @@ class FileTokenizer(Tokenizer):
     def token_bytes(self) -> list[bytes]:
         """Each token's text in mid-document. The library decodes only whole texts, and never to part of a character."""
         pieces = [self._pieces.get(token, "") for token in range(self.vocab_size)]
-        steps = {step["type"]: step for step in _steps(self.spec.get("decoder") or self.spec.get("pre_tokenizer"))}
-        model = self.spec["model"]
+        steps, model = self._last, self.spec["model"]
         if "ByteLevel" in steps:
             spelt = from_letters(pieces)
         elif prefix := model.get("continuing_subword_prefix"):
@@ -143,8 +145,9 @@ def read_tokenizer(name: str) -> FileTokenizer:
 def _read(path: Path, name: str, _stamp: str) -> FileTokenizer:
     try:
         return FileTokenizer(json.loads(path.read_bytes()), name)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise DataError(f"{path} is not a {TOKENIZER_FILE} of the `tokenizers` library, or is damaged") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        why = f": {error}" if isinstance(error, ValueError) else ""
+        raise DataError(f"{path} is not a {TOKENIZER_FILE} of the `tokenizers` library, or is damaged{why}") from None
 
 
 def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

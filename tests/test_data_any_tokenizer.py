@@ -180,7 +180,11 @@ def test_a_file_is_one_tokenizer_however_it_was_saved_and_never_truncates(tmp_pa
     assert (again.fingerprint, again.encode(chinese(0))) == (ours("gpt2").fingerprint, ours("gpt2").encode(chinese(0)))
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"a": 1}', '{"model": {"vocab": {"a": 0}, "type": "new"}}', None])
+NO_TOKENIZERS = ["", "[]", '{"a": 1}', '{"model": {"vocab": {"a": 0}, "type": "new"}}', None]
+NO_TOKENIZERS += [json.dumps(gpt2_spec([])).replace(": 256", f": {last}") for last in (256.0, -1, 2**31)]
+
+
+@pytest.mark.parametrize("content", NO_TOKENIZERS, ids=range(len(NO_TOKENIZERS)))
 def test_a_file_that_is_no_tokenizer_is_named(tmp_path, text, content):
     if content is not None:
         (tmp_path / "t.json").write_text(content)

@@ -60,9 +60,8 @@ def test_bulk_encoding_matches_tiktoken(vocab_size, documents):
     encoded = [reference(vocab_size).encode_ordinary(text) for text in documents]
     assert [tokenizer(vocab_size).encode(text) for text in documents] == encoded
     expected = [token for ids in encoded for token in (vocab_size - 1, *ids)]
-    for arrow_bytes in 0, bulk.ARROW_BYTES:
-        with mock.patch.object(bulk, "ARROW_BYTES", arrow_bytes):
-            assert encode_all([bulk.SEPARATOR + text.encode() for text in documents], vocab_size) == expected
+    with mock.patch.object(bulk, "ARROW_BYTES", 20):  # so that examples go both ways
+        assert encode_all([bulk.SEPARATOR + text.encode() for text in documents], vocab_size) == expected
 
 
 @settings(max_examples=200, deadline=None)

@@ -342,8 +342,11 @@ def test_any_optimizers_arguments_and_groups_can_be_varied(ask):
 
 
 def test_a_real_race_survives_ctrl_c(tmp_path, text, forked):
-    words = [*running.TINY, *text, "train.target_loss=5.5", "optim.hidden.use=muon,adamw", "--seeds=1", "--ranks=1"]
-    words[words.index("train.steps=12")] = "train.steps=100"
+    configs = {tmp_path / "muon.yaml": 100, tmp_path / "adamw.yaml": 2}  # the first must last until Ctrl-C
+    for path, steps in configs.items():
+        path.write_text(f"extends: smoke\ntrain.steps: {steps}\noptim.hidden.use: {path.stem}\n")
+    tiny = [word for word in running.TINY[1:] if not word.startswith(("train.steps", "train.val_every"))]
+    words = [*map(str, configs), *tiny, *text, "train.val_every=0", "train.target_loss=5.5", "--seeds=1", "--ranks=1"]
     command = [sys.executable, "-m", "gpt_speedrun.scripts", "race", *words, "--out", str(tmp_path), "--json"]
     environment = os.environ | running.ENVIRONMENT
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, process_group=0) as racing:

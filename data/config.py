@@ -11,9 +11,10 @@ MAX_VOCAB_SIZE = 1 << 24
 DEFAULT_VAL_TOKENS = 131072
 STDLIB, FINEWEB, HUB_PREFIX = "stdlib", "fineweb10B", "hf:"
 GPT2, TRAIN, TOKENIZER_FILE = "gpt2", "train", "tokenizer.json"
-# Raise DATA_FORMAT whenever the same text would give other shards. A run keeps the format that it began with.
+# Raise DATA_FORMAT whenever the same text would be split otherwise. A run keeps the format that it began with.
 # Format 2 held out whole documents, however large, and did not look for passages.
-DATA_FORMAT, DOCUMENTS_FORMAT = 3, 2
+# Format 3 has the same shards as 4, but a mix validated on text that another of its entries trained on.
+DATA_FORMAT, PASSAGES_FORMAT, DOCUMENTS_FORMAT = 4, 3, 2
 
 
 class DataError(ValueError):

@@ -13,11 +13,22 @@ from typing import Any
 from .cache import Say, cache_folder, json_digest, locked, remembered, stamp
 from .checks import check_folder, check_shards
 from .choice import foreign, open_tokenizer, settled
-from .config import DATA_FORMAT, DOCUMENTS_FORMAT, FINEWEB, GPT2, STDLIB, DataConfig, DataError, as_list
+from .config import (
+    DATA_FORMAT,
+    DOCUMENTS_FORMAT,
+    FINEWEB,
+    GPT2,
+    HUB_PREFIX,
+    PASSAGES_FORMAT,
+    STDLIB,
+    DataConfig,
+    DataError,
+    as_list,
+)
 from .fineweb import fineweb_shards
 from .holdout import MAX_HELD_OUT
 from .loader import Corpus
-from .mixture import Mixture, in_turns
+from .mixture import Mixture, in_turns, unseen
 from .prepare import STREAM_WINDOW, write_folder
 from .readers import suffixes
 from .shards import MANIFEST, Shard, open_shard, shard_paths
@@ -54,6 +65,11 @@ def open_corpus(
     scored = {shard.path.resolve() for val in held_out for shard in val}
     for val in held_out:
         check_shards(val, tokenizer)
+    if held_out[1:] and data_format > PASSAGES_FORMAT:
+        searched = [(_settled_part(name, train), val) for name, (train, val) in zip(names, splits, strict=True)]
+        held_out = [
+            unseen(val, [s for train, its in searched if its != val for s in train], config) for val in held_out
+        ]
     val = in_turns(held_out, config) if held_out[1:] else held_out[0]
 
     def opened(train: list[Shard]) -> tuple[list[Shard], list[Shard], DataConfig, Tokenizer, int, str, int]:
@@ -82,6 +98,13 @@ def open_corpus(
         )
     corpus.skipped_rows = -(-config.skip_tokens // seq_len)
     return corpus
+
+
+def _settled_part(name: str, train: list[Shard]) -> list[Shard]:
+    """What any run on this source has of it. Of a download, a longer run has more."""
+    if name == FINEWEB:
+        return train[:1]
+    return [train[0].part(0, min(train[0].tokens, STREAM_WINDOW // 2))] if name.startswith(HUB_PREFIX) else train
 
 
 def _splits(
@@ -118,7 +141,7 @@ def _prepared(train: Text, val: Text | None, train_tokens: int, data_format: int
     if any(text.streams for text in texts):
         # A power of two, so that runs of about the same length share their shards.
         stream_limit = max(STREAM_WINDOW, 1 << (train_tokens + 2 * MAX_HELD_OUT).bit_length())
-    settings = [data_format, config.vocab_size, config.text_column, config.encoding, stream_limit]
+    settings = [min(data_format, PASSAGES_FORMAT), config.vocab_size, config.text_column, config.encoding, stream_limit]
     if config.tokenizer != GPT2:
         settings.append(tokenizer.fingerprint)
     folder = cache_folder() / "text" / _content_key(texts, settings)

@@ -106,7 +106,7 @@ def part_passages(
     sizes = np.bincount(copies).cumsum()
     sizes = np.minimum(sizes, 2 * len(val) // np.arange(1, len(sizes) + 1))
     allowed = int(np.minimum(sizes, 0.75 * len(val)).argmax())
-    val = val[_long_runs(copies <= allowed, passages.window)][: sizes[allowed]]
+    val = val[long_runs(copies <= allowed, passages.window)][: sizes[allowed]]
     if not allowed and window == tokens.tokens:
         return val, held
     del passages, copies
@@ -137,7 +137,7 @@ def other_spans(spans: list[Span], total: int) -> list[Span]:
     return gaps
 
 
-def _long_runs(kept: np.ndarray, length: int) -> np.ndarray:
+def long_runs(kept: np.ndarray, length: int) -> np.ndarray:
     """`kept` less the scraps shorter than `length` that lie between its gaps."""
     runs = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2)
     for start, stop in runs[runs[:, 1] - runs[:, 0] < min(length, len(kept))]:

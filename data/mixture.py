@@ -1,15 +1,22 @@
 """Rows from several sources, each at its own share. A row's number says which source it is from, and where."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, zip_longest
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from .cache import json_digest
+from .cache import cache_folder, json_digest, locked, stamp
 from .config import DEFAULT_VAL_TOKENS, DataConfig, DataError
+from .holdout import MAX_HELD_OUT, long_runs
 from .loader import Corpus
-from .shards import Shard
+from .passages import Passages
+from .scored import read_range
+from .shards import MANIFEST, Shard
 
 PERIOD = 1 << 16  # rows, after which the order of the sources repeats
 VAL_TURN = 2048  # the most tokens that a source gives to validation before the next has its turn
@@ -51,6 +58,34 @@ def source_order(weights: Sequence[float]) -> np.ndarray:
     return np.repeat(np.arange(len(counts)), counts)[due.argsort(kind="stable")]
 
 
+def unseen(val: list[Shard], train: list[Shard], config: DataConfig) -> list[Shard]:
+    """The start of `val`, less the passages that `train` holds. It is cached, as the search reads all `train`."""
+    most = max(MAX_HELD_OUT, _reach(config))
+    key = json_digest([most, config.vocab_size, *([(stamp(s.path), s.tokens) for s in side] for side in (val, train))])
+    path = cache_folder() / "mixes" / key / "val.bin"
+    with locked(path.parent):
+        if not path.exists():
+            tokens = read_range(val, 0, most, config.vocab_size)
+            passages = Passages(tokens, config.vocab_size - 1)
+            with tempfile.TemporaryDirectory(prefix=".", dir=path.parents[1]) as scratch:
+                (stage := Path(scratch, key)).mkdir()
+                tokens[long_runs(passages.copies(train) == 0, passages.window)].tofile(stage / path.name)
+                with suppress(FileNotFoundError):
+                    shutil.copy(val[0].path.with_name(MANIFEST), stage)  # for its `byte_scale`
+                with suppress(OSError):  # a node that the lock does not reach was first
+                    stage.rename(path.parent)
+    if not (size := path.stat().st_size // val[0].dtype.itemsize):
+        raise DataError(
+            f"other entries of data.source train on all the validation text in {val[0].path}; set data.val_source"
+        )
+    return [Shard(path, size, 0, val[0].dtype)]
+
+
+def _reach(config: DataConfig) -> int:
+    """More tokens than validation can read."""
+    return 2 * (config.val_offset + (config.val_bytes or config.val_tokens or DEFAULT_VAL_TOKENS))
+
+
 def in_turns(splits: Sequence[list[Shard]], config: DataConfig) -> list[Shard]:
     """Validation tokens from each source alike, whatever its weight, so that runs with other weights can be ranked."""
     targets = config.val_tokens or DEFAULT_VAL_TOKENS
@@ -59,5 +94,5 @@ def in_turns(splits: Sequence[list[Shard]], config: DataConfig) -> list[Shard]:
     def parts(shards: list[Shard]) -> Iterator[Shard]:
         return (s.part(at, min(at + turn, s.tokens)) for s in shards for at in range(0, s.tokens, turn))
 
-    enough = 2 * (config.val_offset + (config.val_bytes or targets)) // turn + 2
+    enough = _reach(config) // turn + 2
     return [part for turns in islice(zip_longest(*map(parts, splits)), enough) for part in turns if part]

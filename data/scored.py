@@ -24,7 +24,7 @@ def val_slice(shards: list[Shard], config: DataConfig, tokenizer: Tokenizer) -> 
             f"too little validation data: found {found:,} tokens, and {targets:,} targets from offset {skip:,} need "
             f"{skip + targets + 1:,}; {fix}, or give a larger data.val_source"
         )
-    return _read(shards, skip, targets + 1, config.vocab_size)
+    return read_range(shards, skip, targets + 1, config.vocab_size)
 
 
 def spell(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
@@ -59,7 +59,7 @@ def byte_scale(shards: list[Shard]) -> float:
 
 def _by_bytes(shards: list[Shard], config: DataConfig, tokenizer: Tokenizer, stop: int) -> np.ndarray:
     """Each end moves back to the end of a word, where tokenizers agree that a token ends."""
-    ids = _read(shards, 0, 2 * stop, config.vocab_size)
+    ids = read_range(shards, 0, 2 * stop, config.vocab_size)
     spelt = spell(ids, tokenizer).tolist()
     text, ends = b"".join(spelt), np.cumsum(list(map(len, spelt)))
     edges = [last_word_end(text[:edge]) if edge < len(text) else len(text) for edge in (config.val_offset, stop)]
@@ -72,7 +72,7 @@ def _by_bytes(shards: list[Shard], config: DataConfig, tokenizer: Tokenizer, sto
     return ids[max(1, first) - 1 : last]
 
 
-def _read(shards: list[Shard], skip: int, wanted: int, vocab_size: int) -> np.ndarray:
+def read_range(shards: list[Shard], skip: int, wanted: int, vocab_size: int) -> np.ndarray:
     parts = [np.empty(0, shards[0].dtype)]
     for shard in shards:
         if wanted and skip < shard.tokens:

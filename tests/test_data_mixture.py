@@ -72,10 +72,17 @@ def test_validation_takes_from_each_source_alike_whatever_the_weights(sources):
     assert mixed(sources, [1, 1, 1], val_source=sources[2]).val_rows()[0][0, 0] == 25000
 
 
-def test_a_source_that_trains_on_anothers_validation_text_is_told(sources, tmp_path):
-    said = []
-    mixed([sources[0], str(write(tmp_path, [range(5000, 6000)], [range(9000, 10000)]))], [1, 1], say=said.append)
-    assert "% of the validation tokens are in the training text" in said[0]
+def test_no_source_is_validated_on_what_another_trains_on(sources, tmp_path):
+    both = [sources[0], str(write(tmp_path, [range(5300, 5700)], [range(9000, 10000)]))]
+    corpora = [mixed(both, weights) for weights in ([1, 1], [1, 0])]
+    scored = set(corpora[0].val_rows()[1].ravel())
+    assert scored >= {*range(5001, 5300), *range(5700, 6000), *range(9000, 10000)}
+    assert not scored & {*range(5300, 5700)} and corpora[0].val_fingerprint == corpora[1].val_fingerprint
+    begun = open_corpus(DataConfig(both, weights=[1, 1]), 8, 0, print, {"data_format": 3})
+    assert begun.val_tokens == 1999 and begun.val_overlap > 0.1
+    write(tmp_path, [range(4984, 6024)], [range(9000, 10000)])
+    with pytest.raises(DataError, match="train on all the validation text"):
+        mixed(both, [1, 1])
 
 
 @pytest.mark.parametrize("weights", [[1, 1], [1, -1, 1], [0, 0, 0], [], [1, 1, float("nan")]], ids=str)

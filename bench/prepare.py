@@ -1,8 +1,8 @@
 """Time `prepare` on text as many files and as one, beside `tokenizers` alone and nanoGPT's way.
 
-`prepare` is timed as a whole process. The peers use every core, hold nothing out, and are timed from their imports
-until their tokens are on disk. nanoGPT's way, `datasets.map` over tiktoken, is for GPT-2 only. It is timed again from
-`map` on, when the documents are already in an Arrow file.
+`prepare` and `tokenizers` are timed as whole processes. The peers use every core and hold nothing out. nanoGPT's way,
+`datasets.map` over tiktoken, is for GPT-2 only. It is timed from its imports until its tokens are on disk, and again
+from `map` on, when the documents are already in an Arrow file.
 """
 
 import os
@@ -13,7 +13,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
-from itertools import batched, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from gpt_speedrun.data import DataConfig, DataError, Tokenizer, open_tokenizer
 from gpt_speedrun.data.bulk import usable_cores
 from gpt_speedrun.data.config import GPT2, TRAIN
 from gpt_speedrun.data.cuts import SEPARATOR
-from gpt_speedrun.data.shards import token_type
 from gpt_speedrun.data.sources import find_text
 from gpt_speedrun.scripts.prepare import TRAINED_VOCAB_SIZE
+
+PEER = Path(__file__).with_name("_peer_tokenizers.py")
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -43,10 +44,12 @@ def run(args: Namespace) -> None:
         files = _write_text(args.source, args.megabytes, folder)
         print(f"{args.megabytes:g} MB of text on {usable_cores()} cores")
         for label, text in (f"{files:,} files", "many"), ("one file", "one.txt"):
-            seconds, peak = _time_prepare(folder / text, args.tokenizer)
+            options = "--out", folder / f"{text}.shards", "--tokenizer", args.tokenizer
+            seconds, peak = _time_python("-m", "gpt_speedrun.scripts", "prepare", folder / text, *options)
             print(f"{f'prepare, {label}':<30}{seconds:7.2f} s, peak memory {peak:.0f} MB")
         if not args.no_peer:
-            print(f"{f'tokenizers, {files:,} files':<30}{_time_tokenizers(folder, args.tokenizer == TRAIN):7.2f} s")
+            seconds, peak = _time_python("-P", PEER, folder, TRAINED_VOCAB_SIZE * (args.tokenizer == TRAIN))
+            print(f"{f'tokenizers, {files:,} files':<30}{seconds:7.2f} s, peak memory {peak:.0f} MB")
         if not args.no_peer and args.tokenizer == GPT2:
             for label, seconds in zip((f"{files:,} files", "from Arrow"), _time_nanogpt(folder), strict=True):
                 print(f"{f'datasets.map, {label}':<30}{seconds:7.2f} s")
@@ -71,16 +74,15 @@ def _endless(source: list[str]) -> Iterator[bytes]:
     return (part.removeprefix(SEPARATOR) for _ in count() for part in text.read_local())
 
 
-def _time_prepare(text: Path, tokenizer: str) -> tuple[float, float]:
+def _time_python(*words: object) -> tuple[float, float]:
     """The seconds and the peak megabytes of the whole process."""
-    command = [sys.executable, "-m", "gpt_speedrun.scripts", "prepare", str(text), "--out", f"{text}.shards"]
-    command += ["--tokenizer", tokenizer]
+    command = [sys.executable, *map(str, words)]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         output = "".join(process.stdout or [])
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise DataError("`prepare` failed: " + output.strip().rpartition("\n")[2])
+        raise DataError(f"{' '.join(command)} failed: " + output.strip().rpartition("\n")[2])
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
@@ -93,26 +95,6 @@ def _read(folder: str) -> Iterator[dict[str, str]]:
 def _tokenize(example: dict[str, str], encoding: Any) -> dict[str, object]:
     ids = [*encoding.encode_ordinary(example["text"]), encoding.eot_token]
     return {"ids": ids, "length": len(ids)}
-
-
-def _time_tokenizers(folder: Path, train: bool) -> float:
-    start = time.perf_counter()
-    import tokenizers
-
-    def documents() -> Iterator[str]:
-        return (record["text"] for record in _read(str(folder / "many")))
-
-    if train:
-        library = tokenizers.ByteLevelBPETokenizer()
-        library.train_from_iterator(documents(), TRAINED_VOCAB_SIZE, show_progress=False)
-        library.save(str(folder / "tokenizer.json"))
-    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    dtype = token_type(library.get_vocab_size())
-    with (folder / "tokens.bin").open("wb") as file:
-        for batch in batched(documents(), 1024):
-            encoded = library.encode_batch_fast(batch, add_special_tokens=False)
-            np.concatenate([np.array(found.ids, dtype) for found in encoded]).tofile(file)
-    return time.perf_counter() - start
 
 
 def _time_nanogpt(folder: Path) -> tuple[float, float]:

@@ -14,7 +14,6 @@ from typing import Any
 import huggingface_hub as hub
 import numpy as np
 import tiktoken
-from huggingface_hub import constants
 
 from .cache import cache_folder
 from .config import BYTES_VOCAB_SIZE, GPT2, GPT2_VOCAB_SIZE, MAX_VOCAB_SIZE, TOKENIZER_FILE, DataError, check_vocab_size
@@ -72,7 +71,7 @@ class Tokenizer:
         return self.vocab_size <= GPT2_VOCAB_SIZE and (
             self.vocab_size == BYTES_VOCAB_SIZE
             or (cache_folder() / "merges.txt").is_file()
-            or _downloaded(GPT2_REPO, "merges.txt") is not None
+            or isinstance(hub.try_to_load_from_cache(GPT2_REPO, "merges.txt"), str)
         )
 
     def is_lossless(self) -> bool:
@@ -191,20 +190,10 @@ def _gpt2_merges() -> list[str]:
 
 def hub_file(repo: str, name: str, advice: str) -> Path:
     """A file of a Hugging Face model, from the client's cache if it is there."""
-    if cached := _downloaded(repo, name):
-        return cached
     try:
+        if isinstance(cached := hub.try_to_load_from_cache(repo, name), str):
+            return Path(cached)
         hub.get_hf_file_metadata(hub.hf_hub_url(repo, name))  # offline, fails at once; a download retries
         return Path(hub.hf_hub_download(repo, name))
     except Exception as error:  # the client's own errors and its HTTP library's share no narrower base
         raise DataError(f"cannot download {name} of {repo} ({type(error).__name__}); {advice}") from None
-
-
-def _downloaded(repo: str, name: str) -> Path | None:
-    """By the documented layout of the client's cache. Its own look-up imports an HTTP library, for 0.15 s."""
-    folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
-    try:
-        path = folder / "snapshots" / (folder / "refs" / "main").read_text() / name
-    except OSError:
-        return None
-    return path if path.is_file() else None

@@ -7,7 +7,6 @@ import sys
 from functools import cache
 from unittest import mock
 
-import huggingface_hub
 import numpy as np
 import pytest
 import tiktoken
@@ -17,7 +16,6 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from gpt_speedrun.data import DataError, Tokenizer, bulk
 from gpt_speedrun.data.stdlib import read_stdlib
-from gpt_speedrun.data.tokenizer import GPT2_REPO, _downloaded
 
 tokenizer = cache(Tokenizer)
 WHITESPACE = [chr(code) for code in range(0x3001) if chr(code).isspace()]
@@ -95,12 +93,6 @@ def test_a_saved_tokenizer_loads_without_the_download(tmp_path, vocab_size):
         assert loaded.encode("the other naïve") == tokenizer(vocab_size).encode("the other naïve")
     vocab = json.loads((tmp_path / "vocab.json").read_text())
     assert (len(vocab), vocab["!"], vocab["Ġ"], vocab["<|endoftext|>"]) == (vocab_size, 0, 220, vocab_size - 1)
-
-
-def test_a_download_is_found_where_the_hubs_client_finds_it():
-    tokenizer(50257).encode("")
-    assert str(_downloaded(GPT2_REPO, "merges.txt")) == huggingface_hub.try_to_load_from_cache(GPT2_REPO, "merges.txt")
-    assert _downloaded(GPT2_REPO, "none") is _downloaded("no/model", "merges.txt") is None
 
 
 OFFLINE = """

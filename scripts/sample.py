@@ -19,7 +19,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=MODELS)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="how the document starts")
     parser.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
-    parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest (default: all)")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
     parser.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")

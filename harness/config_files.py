@@ -10,6 +10,7 @@ import re
 import typing
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,6 +34,7 @@ KINDS = {
     list[str]: "a list such as [a,b]",
     Any: "a finite number, text or a list",
 }
+type_hints = cache(typing.get_type_hints)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -62,16 +64,25 @@ def parse(text: str) -> Any:
 
 
 def key_types(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, kind in typing.get_type_hints(schema).items():
+    for name, kind in type_hints(schema).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from key_types(kind, f"{prefix}{name}.")
         else:
             yield prefix + name, kind
 
 
+def field_of(key: str, kinds: Mapping[str, Any]) -> str:
+    """`key`, or the dict in the schema that it lies in."""
+    outer = key
+    while outer := outer.rpartition(".")[0]:
+        if kinds.get(outer) == dict[str, Any]:
+            return outer
+    return key
+
+
 def type_of(key: str, kinds: Mapping[str, Any]) -> Any:
     """None for an unknown key. A dict in the schema takes any keys, and is itself only a section."""
-    if any(key.startswith(f"{name}.") for name in kinds if kinds[name] == dict[str, Any]):
+    if field_of(key, kinds) != key:
         return Any
     return None if kinds.get(key) == dict[str, Any] else kinds.get(key)
 
@@ -165,9 +176,15 @@ def nearest(key: str, values: Mapping[str, Any], known: Collection[str]) -> str:
     return difflib.get_close_matches(key, namesakes or known, 1, 0)[0]
 
 
+@cache
+def holder(kind: Any) -> type:
+    """A schema of one field. omegaconf would take longer to wrap a whole config than a small run takes to train."""
+    return dataclasses.make_dataclass("Holder", [("value", kind)])
+
+
 def build[T](schema: type[T], values: Mapping[str, Any]) -> T:
     """The schema's defaults with `values` set, each checked against its type."""
-    kinds, config = dict(key_types(schema)), OmegaConf.structured(schema)
+    kinds, config = dict(key_types(schema)), schema()
     for key, value in values.items():
         if (kind := type_of(key, kinds)) is None:
             if inner := [known for known in kinds if known.startswith(f"{key}.")] + [f"{key}.lr"] * (key in kinds):
@@ -181,16 +198,23 @@ def build[T](schema: type[T], values: Mapping[str, Any]) -> T:
             raise UsageError(f"{key} takes text, but YAML reads its value as {value!r}; put it in quotes")
         if kind in (list[int], list[float], list[str]) and not isinstance(value, list):
             value = [value]
+        field = field_of(key, kinds)
+        *sections, name = field.split(".")
+        section, place = reduce(getattr, sections, config), f"value{key.removeprefix(field)}"
+        if field == key and repr(value) == repr(getattr(section, name)):  # as most of a saved config's values are
+            continue
+        held = OmegaConf.structured(holder(kinds[field])(literal(getattr(section, name), typed=False)))
         try:
             with warnings.catch_warnings(action="ignore"):  # about conversions such as 1 to 1.0, which are wanted
-                OmegaConf.update(config, key, literal(value, kind is not Any))
-            stored = OmegaConf.select(config, key, throw_on_missing=True)
+                OmegaConf.update(held, place, literal(value, kind is not Any))
+            stored = OmegaConf.select(held, place, throw_on_missing=True)
             items = typing.cast(list, OmegaConf.to_object(stored)) if OmegaConf.is_list(stored) else [stored]
             if any(isinstance(item, float) and not math.isfinite(item) for item in items):
                 raise ValueError(value)
+            setattr(section, name, typing.cast(Any, OmegaConf.to_object(held)).value)
         except (OmegaConfBaseException, ValueError, TypeError):
             raise UsageError(f"{key} is {value!r}; it must be {describe(kind)}") from None
-    return typing.cast(T, OmegaConf.to_object(config))
+    return config
 
 
 def to_yaml(config: Any) -> str:

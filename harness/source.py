@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -69,23 +70,26 @@ def git_state(root: Path) -> dict[str, Any]:
 @cache
 def is_installed(folder: Path) -> bool:
     """Whether `folder` lies in the standard library, or where a package installer puts things."""
-    if folder.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & set(folder.parts):
+    if {"site-packages", "dist-packages"} & set(folder.parts) or folder.is_relative_to(sysconfig.get_path("stdlib")):
         return True
     return any(any(Path(entry).glob("*.dist-info")) for entry in sys.path if folder.parent == Path(entry))
 
 
 def user_modules() -> dict[str, Path]:
     """The source of the loaded modules that are not Python's, installed or this tree's, by their path for an import."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
-    paths = {name: Path(file).absolute() for name, file in files.items() if isinstance(file, str)}
-    ours = [ROOT / folder for folder in (*TRAINER_FOLDERS, "scripts", "bench", "tests")]
+    loaded = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    files = {name: file for name, file in loaded.items() if isinstance(file, str)}
+    # A package answers for its modules, which are thousands, and for those that a compiler generates.
+    tops = {name: files.get(name.removeprefix("gpt_speedrun.").partition(".")[0], file) for name, file in files.items()}
+    installed = {top for top in set(tops.values()) if is_installed(Path(top).absolute().parent)}
+    ours = tuple(f"{ROOT / folder}{os.sep}" for folder in (*TRAINER_FOLDERS, "scripts", "bench", "tests"))
     found = {}
-    for name, path in paths.items():
-        name = name.removeprefix("gpt_speedrun.")
-        top = paths.get(name.partition(".")[0], path)  # which also answers for the modules that a compiler generates
-        if name in ("__main__", "__mp_main__", "gpt_speedrun", "train_gpt") or is_installed(top.parent):
+    for module, file in files.items():
+        name = module.removeprefix("gpt_speedrun.")
+        if name in ("__main__", "__mp_main__", "gpt_speedrun", "train_gpt") or tops[module] in installed:
             continue
-        if path.suffix == ".py" and not any(map(path.is_relative_to, ours)) and path.is_file():
+        path = Path(file).absolute()
+        if path.suffix == ".py" and not str(path).startswith(ours) and path.is_file():
             parts = name.split(".") if path.stem == "__init__" else name.split(".")[:-1]
             found["/".join([*parts, path.name])] = path
     return dict(sorted(found.items()))
@@ -103,9 +107,13 @@ class Source:
         self.recipes = read([*root.glob("configs/**/*.yaml")])
         self.git = git_state(root)
         self.modules: dict[str, dict[str, str]] = {}  # the path and hash of each of the user's own
+        self.searched: set[str] = set()  # the names in sys.modules at the last search for those
 
     def add_user_modules(self) -> None:
         """Add those that this process has loaded since the last call."""
+        if self.searched == sys.modules.keys():
+            return
+        self.searched = set(sys.modules)
         for name, path in user_modules().items():
             if name not in self.trainer:
                 self.trainer[name] = path.read_bytes()

@@ -16,4 +16,6 @@ def run(argv: Sequence[str]) -> None:
             "the tests need a checkout and the packages in its requirements.txt; run ./speedrun test there"
         )
     os.chdir(root)
-    os.execv(sys.executable, [sys.executable, "-m", "pytest", "-n", "auto", "--maxprocesses", "8", *argv])
+    # With worksteal, neighbouring tests stay on one worker, which builds their fixtures once.
+    workers = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", *workers, *argv])

@@ -1,15 +1,20 @@
 """Real training processes that start in milliseconds, by forking a server that has already imported torch."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import runpy
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
+from subprocess import CompletedProcess
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["gpt_speedrun.train_gpt", "torch._dynamo", "torch.distributed"])
+CONTEXT.set_forkserver_preload(["preloaded"])
+STREAMS = "stdout", "stderr"
 
 
 def settle(environment, output):
@@ -38,6 +43,26 @@ class Python:
         return self.process.exitcode
 
 
+def speedrun_main(arguments, environment, cwd, folder):
+    settle(environment, folder / "stdout")
+    os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT), 2)
+    os.chdir(cwd)
+    sys.argv[1:] = arguments
+    runpy.run_module("gpt_speedrun.scripts", run_name="__main__", alter_sys=True)
+
+
+def speedrun(*arguments, status=0, cwd=None):
+    """As `running.speedrun`, for a test of anything but what the command imports."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = list(map(str, arguments)), dict(os.environ), cwd or Path.cwd(), Path(folder)
+        process = CONTEXT.Process(target=speedrun_main, args=job, daemon=True)
+        process.start()
+        process.join(120)
+        done = CompletedProcess(arguments, process.exitcode, *(Path(folder, name).read_text() for name in STREAMS))
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
 def rank_main(arguments, environment, output, prepare):
     from gpt_speedrun import train_gpt
     from gpt_speedrun.configs.schema import MISTAKES
@@ -46,8 +71,11 @@ def rank_main(arguments, environment, output, prepare):
     settle(environment, output)
     if prepare:
         prepare(train_gpt, int(environment.get("RANK", 0)))
-    with one_line_exit(*MISTAKES):
-        sys.exit(train_gpt.main(arguments))
+    try:
+        with one_line_exit(*MISTAKES):
+            sys.exit(train_gpt.main(arguments))
+    finally:
+        atexit.unregister(gc.collect)  # a fork ends without the interpreter's shutdown, which that prepares
 
 
 class Run:
@@ -76,7 +104,7 @@ class Run:
         deadline = time.monotonic() + 120
         while self.alive() and not condition():
             assert time.monotonic() < deadline, self.output.read_text()
-            time.sleep(0.0005)
+            time.sleep(0.002)
         return self
 
     def step(self):

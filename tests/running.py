@@ -1,5 +1,6 @@
 """Launching real runs from tests, and reading what they wrote."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -22,6 +23,8 @@ TINY = [
     "train.val_every=6",
     "data.val_tokens=112",
 ]
+# Spares each process listing and fingerprinting the whole standard library. It is one document.
+ONE_FILE = f"data.source={argparse.__file__}"
 
 
 def python(ranks=0):

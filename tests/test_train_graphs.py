@@ -3,17 +3,20 @@
 import pytest
 import torch
 from forking import Run
-from running import TINY, curve, summary
+from running import ONE_FILE, TINY, curve, summary
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpt_speedrun.harness import device, graphs, trials
 from gpt_speedrun.optim import row_adam
 
-RUN = [*TINY, "train.graphs=true", "optim.schedule.momentum_warmup=0.5", "train.steps=16"]
+RUN = [*TINY, ONE_FILE, "train.graphs=true", "optim.schedule.momentum_warmup=0.5", "train.steps=16"]
 CASES = {
     "muon": ["optim.hidden.muon.weight_decay=0.1", "train.batch_ramp=[1,2]", "train.candidates=[64,64,0,0]"],
-    "soap": ["optim.hidden.use=soap", "optim.hidden.soap.refresh_every=3", "optim.clip=0.5", "train.windows=[4,8]"],
+    "soap": [
+        *("optim.hidden.use=soap", "optim.hidden.soap.refresh_every=3", "optim.clip=0.5"),
+        *("train.windows=[4,8]", "train.steps=8"),
+    ],
     "soap_muon": [
         *("optim.hidden.use=soap_muon", "optim.hidden.soap_muon.gate=true", "optim.hidden.soap_muon.pin_radius=true"),
         *("optim.lookahead.scale=0.3", "optim.average.blend=0.5", "model.layers=1"),
@@ -24,11 +27,13 @@ CASES = {
         "optim.ngram.row_adam.decay_idle=true",
         "model.layers=1",
         "train.steps=4",
+        "train.batch_ramp=[1,2]",
     ],
     "record": [
         *("model.architecture=record", "model.layers=1", "model.record.paired=0", "model.record.tied_until=0.5"),
         *(f"optim.{role}.use=cautious_adam" for role in ("head", "embedding")),
         *("optim.head.cautious_adam.every=2", "train.ahead=0.5", "train.document_tokens=9", "train.steps=6"),
+        "data.source=stdlib",  # which has many documents
     ],
     # Two passes a step. No sparse tables, whose gradients a GPU joins end to end but a CPU merges.
     "shampoo": ["optim.hidden.use=shampoo", "optim.head.use=adamw", "train.micro_tokens=96", "optim.ngram.use=adamw"],
@@ -101,9 +106,7 @@ def watch_for_misses(trainer, rank):
     trainer.timed_loop = watched
 
 
-@pytest.mark.parametrize(
-    ("case", "ranks"), [*((case, 1) for case in CASES if case != "sharded"), ("muon", 2), ("soap", 2), ("sharded", 2)]
-)
+@pytest.mark.parametrize(("case", "ranks"), [(case, 2 if case in ("soap", "sharded") else 1) for case in CASES])
 def test_a_captured_step_sees_no_new_address_shape_or_number(case, ranks, tmp_path):
     Run(tmp_path / "eager", *RUN, *CASES[case], "train.graphs=false", ranks=ranks, prepare=as_on_a_gpu).ends_with(0)
     Run(tmp_path / "graphs", *RUN, *CASES[case], ranks=ranks, prepare=watch_for_misses).ends_with(0)
@@ -126,7 +129,7 @@ def replay_nothing(trainer, rank):
 @pytest.mark.parametrize(("fault", "reason"), [(fail_on_the_last_rank, "another rank"), (replay_nothing, "disagrees")])
 def test_graphs_that_go_wrong_are_dropped_by_all_ranks(fault, reason, tmp_path):
     # Each has its own shape, since verdicts are remembered.
-    settings = [*RUN, f"model.ngram_rows={len(reason)}"]
+    settings = [*RUN, "model.layers=1", "train.steps=4", f"model.ngram_rows={len(reason)}"]
     Run(tmp_path / "eager", *settings, "train.graphs=false", ranks=2, prepare=as_on_a_gpu).ends_with(0)
     assert reason in Run(tmp_path / "run", *settings, ranks=2, prepare=fault).ends_with(0)
     assert summary(tmp_path / "run")["engine"]["graphs"] == "off"

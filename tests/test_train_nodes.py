@@ -15,13 +15,13 @@ from pathlib import Path
 
 import pytest
 from forking import CONTEXT, rank_main
-from running import ROOT, TINY, summary
+from running import ONE_FILE, ROOT, TINY, summary
 from test_train_resume import signal_at
 
 from gpt_speedrun.harness import watch
 from gpt_speedrun.harness.summary import resume_advice
 
-RUN = [*TINY, "run.dir=run"]
+RUN = [*TINY, ONE_FILE, "model.layers=1", "train.steps=6", "run.dir=run"]
 
 
 def node_main(folder, arguments, environment, fault):

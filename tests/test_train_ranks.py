@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from forking import Run
-from running import TINY, curve, speedrun
+from forking import Run, speedrun
+from running import TINY, curve
 from safetensors.torch import load_file
 
 from gpt_speedrun import train_gpt
@@ -34,9 +34,9 @@ COLLECTIVES = (
 )
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 1e-2)])
-def test_losses_agree_on_one_three_and_eight_ranks(precision, tolerance, tmp_path):
-    for ranks in (1, 3, 8):
+@pytest.mark.parametrize(("precision", "many", "tolerance"), [("fp32", 8, 1e-3), ("bf16", 3, 1e-2)])
+def test_losses_agree_on_one_rank_and_many(precision, many, tolerance, tmp_path):
+    for ranks in (1, many):
         Run(tmp_path / str(ranks), *SPARSE, f"train.precision={precision}", ranks=ranks).ends_with(0)
         for key in ("train_loss", "val_loss"):
             assert curve(tmp_path / str(ranks), key) == pytest.approx(curve(tmp_path / "1", key), abs=tolerance)

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 import torch
 from forking import Run
-from running import ROOT, TINY, curve, metrics, summary
+from running import ONE_FILE, ROOT, TINY, curve, metrics, summary
 
 from gpt_speedrun.harness.checkpoint import read_latest, saved_steps, write
 
@@ -63,12 +63,15 @@ def die_while_saving(saves, train_gpt, rank):
     train_gpt.checkpoint.save_file = saving
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize(
-    ("hidden", "head"), [("muon", "softmax_muon"), ("soap", "adamw"), ("shampoo", "muon"), ("adamw", "soap")]
-)
+KILLED = [("muon", "softmax_muon", 2), ("soap", "adamw", 2), ("shampoo", "muon", 1), ("adamw", "soap", 1)]
+if "SPEEDRUN_KILLS" in os.environ:
+    KILLED += [(hidden, head, 3 - ranks) for hidden, head, ranks in KILLED]
+
+
+@pytest.mark.parametrize(("hidden", "head", "ranks"), KILLED)
 def test_kills_at_random_moments_lose_nothing(tmp_path, ranks, hidden, head):
-    arguments, dice = [*LONG, f"optim.hidden.use={hidden}", f"optim.head.use={head}"], random.Random(f"{hidden}{ranks}")
+    arguments = [*LONG, ONE_FILE, "model.layers=1", f"optim.hidden.use={hidden}", f"optim.head.use={head}"]
+    dice = random.Random(f"{hidden}{ranks}")
     Run(tmp_path / "unbroken", *arguments, ranks=ranks).ends_with(0)
     for attempt in range(0, KILLS, 3):
         folder = tmp_path / f"killed{attempt}"

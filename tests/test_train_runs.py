@@ -9,9 +9,23 @@ import subprocess
 import sys
 import termios
 
+import forking
 import pytest
 from forking import Run
-from running import ENVIRONMENT, TINY, TRAINER, curve, metrics, python, run, speedrun, summary, train, wandb_records
+from running import (
+    ENVIRONMENT,
+    ONE_FILE,
+    TINY,
+    TRAINER,
+    curve,
+    metrics,
+    python,
+    run,
+    speedrun,
+    summary,
+    train,
+    wandb_records,
+)
 
 from gpt_speedrun.configs.schema import MISTAKES, load
 from gpt_speedrun.harness.config_files import settings
@@ -36,16 +50,19 @@ def test_smoke_meets_its_target_and_leaves_a_whole_folder(tmp_path):
 
 
 def test_each_hidden_optimizer_beats_frozen_matrices_and_each_head_optimizer_learns(tmp_path):
+    small = ["smoke", "model.ngrams=0", "model.value_embeddings=0", "model.layers=1", "data.val_tokens=4096"]
+    small += ["train.seq_len=32", "train.batch_tokens=1024", "train.val_every=0"]
+
     def final_loss(*changes):
         folder = tmp_path / "_".join(changes)
-        Run(folder, "smoke", "model.ngrams=0", "train.val_every=0", *changes).ends_with(0)
+        Run(folder, *small, *changes).ends_with(0)
         return summary(folder)["val_loss"]
 
     frozen = final_loss("optim.hidden.muon.lr=0")
     for name in ("muon", "soap", "shampoo", "adamw"):
         assert final_loss(f"optim.hidden.use={name}") < frozen - 0.2, name
     for name in ("adamw", "muon", "soap"):
-        assert final_loss(f"optim.head.use={name}") < math.log(257) / 2, name
+        assert final_loss(f"optim.head.use={name}", "train.steps=40") < math.log(257) / 2, name
 
 
 def test_softmax_muon_is_given_the_datas_distribution(tmp_path):
@@ -69,21 +86,29 @@ def test_torchrun_matches_one_process(tmp_path):
         assert curve(tmp_path / "two", key) == pytest.approx(curve(tmp_path / "one", key), abs=1e-4)
 
 
+ONE_STEP = [*ADAMW, ONE_FILE, "train.steps=1", "model.zero_init=false", "train.candidates=64", "data.val_tokens=40"]
+
+
+@pytest.fixture(scope="module")
+def unsplit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "unsplit"
+    Run(folder, *ONE_STEP).ends_with(0)
+    return folder
+
+
 @pytest.mark.parametrize(("ranks", "micro_tokens"), [(1, 48), (2, 48), (4, 48), (5, 192)])
-def test_gradients_and_validation_do_not_depend_on_the_split(tmp_path, ranks, micro_tokens):
+def test_gradients_and_validation_do_not_depend_on_the_split(tmp_path, unsplit, ranks, micro_tokens):
     """After one step, Adam's first moment is the gradient times a constant. Five ranks share 12 and 3 rows unevenly."""
     import torch
 
     from gpt_speedrun.harness.checkpoint import read_latest
 
-    step = [*ADAMW, "train.steps=1", "model.zero_init=false", "train.candidates=64", "data.val_tokens=40"]
-    Run(tmp_path / "whole", *step).ends_with(0)
-    Run(tmp_path / "split", *step, f"train.micro_tokens={micro_tokens}", ranks=ranks).ends_with(0)
-    whole, split = (read_latest(tmp_path / name, print).optim for name in ("whole", "split"))
+    Run(tmp_path / "split", *ONE_STEP, f"train.micro_tokens={micro_tokens}", ranks=ranks).ends_with(0)
+    whole, split = (read_latest(folder, print).optim for folder in (unsplit, tmp_path / "split"))
     assert whole["blocks.0.mlp.up.weight/exp_avg"].norm() > 0
     for name, expected in whole.items():
         assert torch.dist(split[name].double(), expected.double()) <= 1e-5 * expected.double().norm() + 1e-8, name
-    assert curve(tmp_path / "split", "val_loss") == pytest.approx(curve(tmp_path / "whole", "val_loss"), abs=1e-5)
+    assert curve(tmp_path / "split", "val_loss") == pytest.approx(curve(unsplit, "val_loss"), abs=1e-5)
 
 
 SCHEDULES = ["train.batch_ramp=[1,2]", "train.windows=[4,0]", "train.candidates=[64,0]", "model.unigram_bias=true"]
@@ -147,7 +172,8 @@ def test_a_mistake_is_one_line_and_makes_no_run_folder(tmp_path, argument, words
     (tmp_path / "shards").mkdir()
     for name in ("a_train_0.bin", "a_val_0.bin"):
         (tmp_path / "shards" / name).write_bytes(b"junk" * 1000)
-    error = speedrun("train", "smoke", argument, status=2, cwd=tmp_path).stderr
+    launch = speedrun if "nowhere" in argument else forking.speedrun  # once with all that the imports may print
+    error = launch("train", "smoke", argument, status=2, cwd=tmp_path).stderr
     assert error.count("\n") == 1 and (words in error or words.replace("train", "val") in error)
     assert not (tmp_path / "logs").exists()
 

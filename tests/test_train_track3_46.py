@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from forking import Run
-from running import curve, summary
+from running import ONE_FILE, curve, summary
 from test_gpu_recipes import TINY
 from test_train_resume import assert_identical, signal_at
 
@@ -82,7 +82,8 @@ def test_padding_columns_compete_as_tokens_that_never_occur():
 
 
 def test_a_run_resumes_exactly_and_eval_and_export_use_the_average(tmp_path, capsys):
-    settings = [RECIPE, *TINY, "model.layers=1", "train.steps=12", "optim.average.start=0.4", "optim.average.span=0.5"]
+    settings = [RECIPE, *TINY, ONE_FILE, "model.layers=1", "train.steps=12", "train.batch_tokens=128"]
+    settings += ["optim.average.start=0.4", "optim.average.span=0.5"]
     whole, broken, plain = (tmp_path / name for name in ("whole", "broken", "plain"))
     Run(whole, *settings, ranks=2).ends_with(0)
     Run(broken, *settings, ranks=2, prepare=signal_at(7, signal.SIGTERM)).ends_with(128 + signal.SIGTERM)

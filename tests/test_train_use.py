@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -66,10 +67,11 @@ def test_draws_follow_the_models_distribution(trained):
 
 
 def test_a_seed_repeats_a_sample(trained, command):
-    first, again, other = (command("sample", trained, "--prompt", "déf ", "--seed", seed) for seed in (1, 1, 2))
+    sample = partial(command, "sample", trained, "--tokens", 40)
+    first, again, other = (sample("--prompt", "déf ", "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert first.startswith("déf ")
-    assert command("sample", trained, "--top-p", 1e-9) == command("sample", trained, "--temperature", 0)
+    assert sample("--top-p", 1e-9) == sample("--temperature", 0)
 
 
 def test_eval_repeats_the_runs_own_validation(trained, command):
